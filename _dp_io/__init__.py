@@ -1,0 +1,1 @@
+"""Terminal output and files for the commands. Private; imports neither JAX nor our other packages."""

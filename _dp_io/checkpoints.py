@@ -1,0 +1,51 @@
+"""Finding a model on disk or on the Hugging Face Hub, and reading and writing its tensors."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+WEIGHTS = "model.safetensors"
+
+
+def locate(id_or_dir: str | Path, names: Sequence[str]) -> Path:
+    """The folder of a model. For a Hub id, downloads those of `names` that the model has.
+
+    Ask for `config.json` first, so that an unsupported model is refused before its weights download.
+    """
+    if Path(id_or_dir).is_dir():
+        return Path(id_or_dir)
+    try:
+        return Path(huggingface_hub.snapshot_download(str(id_or_dir), allow_patterns=list(names)))
+    except Exception as error:  # the Hub client's errors share no base class across its versions
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"model '{id_or_dir}' is not a folder and could not be fetched from the Hugging Face Hub: {cause}"
+        ) from error
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """A safetensors file's tensors and metadata, naming the file if it is missing or damaged."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing or is not a file (only safetensors files are read)")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a safetensors file, for use on or inside a `staged` path."""
+    # safetensors stores a buffer as it lies in memory, so a transposed view would be scrambled.
+    packed = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    try:
+        safetensors.numpy.save_file(packed, path, metadata=dict(metadata) if metadata else None)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"could not write {path.name}: {error}") from error

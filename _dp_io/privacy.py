@@ -1,0 +1,64 @@
+"""The privacy record that travels with every output: `privacy.json`, or a release's metadata."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from _dp_io import files, terminal
+
+FILE_NAME = "privacy.json"
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacyRecord:
+    """A guarantee and its limits. An infinite epsilon means that there is no guarantee."""
+
+    epsilon: float
+    delta: float
+    adjacency: str
+    unit: str
+    mechanism: Mapping[str, Any]
+    not_covered: tuple[str, ...]
+
+    @property
+    def private(self) -> bool:
+        return math.isfinite(self.epsilon)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "private": self.private, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any], *, source: Path) -> "PrivacyRecord":
+        """Parses a stored record. `source` is named if the record is damaged or too new."""
+        if stored.get("format_version") != FORMAT_VERSION:
+            raise ValueError(
+                f"the privacy record of {source} has format version {stored.get('format_version')}; "
+                f"this dp-jax reads version {FORMAT_VERSION}"
+            )
+        try:
+            return cls(
+                epsilon=float(stored["epsilon"]) if stored["private"] else math.inf,
+                delta=float(stored["delta"]),
+                adjacency=stored["adjacency"],
+                unit=stored["unit"],
+                mechanism=dict(stored["mechanism"]),
+                not_covered=tuple(stored["not_covered"]),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"the privacy record of {source} is damaged: {error!r}") from error
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / FILE_NAME, self.to_dict())
+
+    @classmethod
+    def read(cls, folder: Path) -> "PrivacyRecord":
+        return cls.from_dict(files.read_json(folder / FILE_NAME), source=folder)
+
+    def summary(self) -> str:
+        """One line for a person."""
+        if not self.private:
+            return "NOT PRIVATE: this output has no privacy guarantee."
+        return f"Certified: epsilon {terminal.rounded_up(self.epsilon)}, delta {self.delta:g}, per {self.unit}."

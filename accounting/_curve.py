@@ -33,7 +33,7 @@ def _mills(x: float | np.ndarray) -> np.ndarray:
 
 def epsilon_of(mu: float, delta: float) -> float:
     """The least epsilon that `mu` achieves at `delta`, rounded up."""
-    if mu > 1e150:  # epsilon is near mu^2 / 2, which overflows
+    if mu > 1e153:  # epsilon is near mu^2 / 2, which overflows
         return math.inf
     mu *= 1 + _MARGIN
     target = math.log(delta) * (1 + _MARGIN)

@@ -1,0 +1,33 @@
+import dataclasses
+import json
+import sys
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run_command(monkeypatch, capsys):
+    """Runs a command's `main` in this process, as a shell would with these arguments."""
+
+    def run(main, *arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,60 @@
+"""Walking through a batch in microbatches, so that memory does not grow with the batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from accounting import _checks
+
+PyTree = Any
+
+
+def check_microbatch_size(microbatch_size: int | None) -> None:
+    if microbatch_size is not None:
+        _checks.integer("microbatch_size", microbatch_size)
+
+
+def checked_mask(batch: PyTree, mask: jax.Array | None) -> jax.Array:
+    """The batch's bool[B] mask, after checking that every array of the batch has B rows."""
+    shapes = [jnp.shape(x) for x in jax.tree.leaves(batch)]
+    rows = {shape[:1] for shape in shapes}
+    if len(rows) != 1 or () in rows:
+        raise ValueError(f"every array of a batch needs the same leading batch axis, got shapes {shapes}")
+    shape = rows.pop()
+    if mask is None:
+        return jnp.ones(shape, bool)
+    mask = jnp.asarray(mask)
+    if mask.shape != shape or mask.dtype != bool:
+        raise ValueError(f"mask must be bool{list(shape)}, got {mask.dtype}{list(mask.shape)}")
+    return mask
+
+
+def accumulate(
+    fn: Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]],
+    zeros: PyTree,
+    batch: PyTree,
+    mask: jax.Array,
+    microbatch_size: int | None,
+) -> tuple[PyTree, PyTree]:
+    """Runs `fn(microbatch, mask) -> (sum, rows)` over a batch, adding the sums and joining the rows."""
+    size = mask.shape[0]
+    if microbatch_size is None or size <= microbatch_size:
+        return fn(batch, mask)
+    count = -(-size // microbatch_size)
+    padding = count * microbatch_size - size
+    if padding:
+        batch = jax.tree.map(lambda x: jnp.concatenate([x, x[:padding]]), batch)
+        mask = jnp.pad(mask, (0, padding))
+
+    def body(total: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
+        partial, rows = fn(*part)
+        return jax.tree.map(jnp.add, total, partial), rows
+
+    # Microbatches are taken by stride, so each of them spans all the shards of a sharded batch.
+    parts = jax.tree.map(
+        lambda x: x.reshape(microbatch_size, count, *x.shape[1:]).swapaxes(0, 1), (batch, mask)
+    )
+    total, rows = jax.lax.scan(body, zeros, parts)
+    return total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size + padding, *x.shape[2:])[:size], rows)

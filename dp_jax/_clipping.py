@@ -1,0 +1,65 @@
+"""Per-example clipping: from a batch of gradients to a sum that no example can move far."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+
+# Rounding in the norm and in the product must not carry a clipped gradient past the clip norm.
+_SAFETY = 1 - 2.0**-20
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ClippedSum:
+    """A sum of per-example gradients, each clipped to `clip_norm`. It is not private until noised.
+
+    It is a pytree. Sums over disjoint examples may be added, with `jax.tree.map(jnp.add, a, b)` or
+    `jax.lax.psum`. Any other change voids the bound.
+    """
+
+    total: PyTree = dataclasses.field(repr=False)
+    clip_norm: float = dataclasses.field(metadata={"static": True})
+    # An empty leaf whose type shows, even under `jit`, what was done to the tree: addition keeps it
+    # boolean and `psum` makes it int32, while a Python factor makes it a float or a weak integer.
+    _seal: Any = dataclasses.field(default_factory=lambda: jnp.zeros(0, bool), repr=False)
+
+
+def was_rescaled(clipped: ClippedSum) -> bool:
+    seal = jax.typeof(clipped._seal)
+    return seal.weak_type or seal.dtype not in (jnp.bool, jnp.int32)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in float32, or in its own type if that is wider."""
+    if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+        raise ValueError(f"parameters and gradients must be real floats, got {jnp.result_type(x)}")
+    return jnp.asarray(x, jnp.float64 if jnp.result_type(x) == jnp.float64 else jnp.float32)
+
+
+def squared_norms(grads: PyTree) -> jax.Array:
+    """Each example's squared L2 norm over all tensors, for leaves of shape [B, ...]."""
+    squares = (jnp.sum(widen(g) ** 2, axis=range(1, g.ndim)) for g in jax.tree.leaves(grads))
+    return functools.reduce(jnp.add, squares)
+
+
+def weighted_sum(grads: PyTree, weights: jax.Array, keep: jax.Array) -> PyTree:
+    """Sums `weights[i] * grads[i]` over the kept examples; the others may hold anything."""
+
+    def total(g: jax.Array) -> jax.Array:
+        per_example = (slice(None),) + (None,) * (g.ndim - 1)
+        # A select, since 0 * NaN is NaN; and no matrix product, which accelerators run at low precision.
+        return jnp.sum(jnp.where(keep[per_example], widen(g) * weights[per_example], 0), axis=0)
+
+    return jax.tree.map(total, grads)
+
+
+def clip_and_sum(grads: PyTree, clip_norm: float, keep: jax.Array | bool = True) -> PyTree:
+    """Sums gradients of shape [B, ...], each clipped to `clip_norm`. A non-finite one counts as zero."""
+    norms = jnp.sqrt(squared_norms(grads))
+    limit = clip_norm * _SAFETY
+    return weighted_sum(grads, limit / jnp.maximum(norms, limit), jnp.isfinite(norms) & keep)

@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from scipy import special, stats
+
+from accounting import _tail
+from dp_jax import _chacha, _noise
+
+KEY = np.arange(8, dtype="<u4") * 0x1F2E3D4C
+
+
+def chacha20(key, nonce, blocks):
+    encryptor = Cipher(algorithms.ChaCha20(key.tobytes(), bytes(4) + nonce.tobytes()), None).encryptor()
+    return np.frombuffer(encryptor.update(bytes(64 * blocks)), "<u4").reshape(blocks, 16).T
+
+
+def test_keystream_is_chacha20():
+    nonce = np.array([7, 2**32 - 1, 123456789], "<u4")
+    ours = jax.jit(_chacha.keystream, static_argnums=2)(KEY, nonce, 37)
+    np.testing.assert_array_equal(ours, chacha20(KEY, nonce, 37))
+
+
+def test_noise_and_the_next_key_come_from_separate_chacha20_blocks():
+    stream = chacha20(KEY, np.zeros(3, "<u4"), 4)
+    next_key, noise = _noise.normal(KEY, 12)
+    np.testing.assert_array_equal(next_key, stream[:8, 0])
+    np.testing.assert_allclose(noise, _noise.normal_from_words(stream[:, 1:].reshape(4, 12)), rtol=1e-5)
+
+
+def test_noise_is_standard_normal_and_uncorrelated():
+    noise = np.asarray(_noise.normal(KEY, 400_001)[1], np.float64)
+    assert stats.kstest(noise, "norm").pvalue > 1e-3
+    spectrum = np.abs(np.fft.rfft(noise)) ** 2
+    assert np.abs(np.fft.irfft(spectrum)[1:]).max() / noise.size < 6 / np.sqrt(noise.size)
+
+
+def test_draws_are_accurate_out_to_the_accounted_reach():
+    rng = np.random.default_rng(0)
+    integers = [int.from_bytes(rng.bytes(16)) >> shift for shift in range(97) for _ in range(4)]
+    words = np.array([[(n >> bits) & 0xFFFFFFFF for n in integers] for bits in (96, 64, 32, 0)], np.uint32)
+    expected = [(1 if n & 1 else -1) * special.ndtri(n / 2**129) for n in integers]
+    np.testing.assert_allclose(jax.jit(_noise.normal_from_words)(words), expected, rtol=1e-6, atol=1e-6)
+    assert np.abs(expected).max() > _tail.REACH
+
+
+def test_extreme_words_give_finite_draws():
+    words = jnp.tile(jnp.array([0, 1, 2**32 - 2, 2**32 - 1], jnp.uint32), (4, 1))
+    draws = np.asarray(jax.jit(_noise.normal_from_words)(words))
+    assert 12.5 < draws[0] < 13.5
+    assert np.isfinite(draws).all()
+
+
+@pytest.mark.parametrize(("deviation", "grid"), [(1.0, 2**-10), (0.108, 2**-14), (3000.0, 2.0)])
+def test_snap_rounds_to_the_nearest_grid_point(deviation, grid):
+    values = jnp.array([-0.4, 0.4, 0.6, -1000.7]) * grid
+    snapped = jax.jit(_noise.snap, static_argnums=1)(values, deviation)
+    assert np.asarray(snapped).tobytes() == (np.array([0, 0, 1, -1001], np.float32) * grid).tobytes()

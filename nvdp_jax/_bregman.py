@@ -29,21 +29,21 @@ def exp_gap(t: jax.Array) -> jax.Array:
 
 
 def dirichlet(log_alpha: jax.Array, t: jax.Array, present: jax.Array) -> jax.Array:
-    """KL(Dirichlet(alpha) || Dirichlet(alpha exp(t))) over the slots `present`: [..., K] -> [...].
+    """KL(Dirichlet(alpha) || Dirichlet(alpha exp(t))) over the slots `present`: [K, ...] -> [...].
 
     lgamma(x) is x ln x - x plus a slowly growing rest. The first part's share of the divergence depends only
     on how the proportions differ, and so it can be summed without subtracting the totals' share.
     """
     masked = jnp.where(present, log_alpha, -jnp.inf)
-    log_total = jax.nn.logsumexp(masked, axis=-1)
-    log_share = masked - log_total[..., None]
-    growth = jnp.sum(jnp.exp(log_share) * jnp.expm1(t), axis=-1)
+    log_total = jax.nn.logsumexp(masked, axis=0)
+    log_share = masked - log_total
+    growth = jnp.sum(jnp.exp(log_share) * jnp.expm1(t), axis=0)
     near = growth > -0.5
     total_t = jnp.where(
-        near, jnp.log1p(jnp.where(near, growth, 0.0)), jax.nn.logsumexp(log_share + t, axis=-1)
+        near, jnp.log1p(jnp.where(near, growth, 0.0)), jax.nn.logsumexp(log_share + t, axis=0)
     )
-    slots = jnp.exp(log_alpha + t) * exp_gap(total_t[..., None] - t) + lgamma_rest(log_alpha, t)
-    return jnp.sum(jnp.where(present, slots, 0.0), axis=-1) - lgamma_rest(log_total, total_t)
+    slots = jnp.exp(log_alpha + t) * exp_gap(total_t - t) + lgamma_rest(log_alpha, t)
+    return jnp.sum(jnp.where(present, slots, 0.0), axis=0) - lgamma_rest(log_total, total_t)
 
 
 def lgamma_rest(log_x: jax.Array, t: jax.Array) -> jax.Array:

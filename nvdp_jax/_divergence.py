@@ -53,17 +53,20 @@ def _gaussian(p: Posterior, q: Posterior, excess: jax.Array | float) -> jax.Arra
 
 def _dirichlet(log_a: jax.Array, log_b: jax.Array, excess: jax.Array | float) -> jax.Array:
     """In an exponential family, D(a || b) = KL(a || b) + KL(a || a + excess (a - b)) / excess."""
+    *batch, slots = shape = jnp.broadcast_shapes(log_a.shape, log_b.shape)
+    # With the short axis of slots in front, the CPU vectorises over pairs and runs several times as fast.
+    log_a, log_b = (jnp.broadcast_to(side, shape).reshape(-1, slots).T for side in (log_a, log_b))
     present = (log_a != -jnp.inf) | (log_b != -jnp.inf)
     log_a, log_b = jnp.where(present, log_a, 0.0), jnp.where(present, log_b, 0.0)
     t, share, finite = _mix(jnp.where(log_b - log_a > -_MOST_LOG_RATIO, log_b - log_a, jnp.inf), excess)
     # With every slot masked there are no weights, but the sums still need a term.
-    present |= ~jnp.any(present, axis=-1, keepdims=True)
+    present |= ~jnp.any(present, axis=0)
     plain, mixed = _bregman.dirichlet(
-        jnp.where(finite, log_a, 0.0), jnp.stack([t, jnp.log1p(-share)]), present
+        jnp.where(finite, log_a, 0.0)[:, None], jnp.stack([t, jnp.log1p(-share)], axis=1), present[:, None]
     )
     total = plain + mixed / excess
-    total = jnp.where(jnp.all(finite, axis=-1), jnp.where(total < 0, 0.0, total), jnp.inf)
-    return jnp.where(jnp.sum(present, axis=-1) > 1, total, 0.0)
+    total = jnp.where(jnp.all(finite, axis=0), jnp.where(total < 0, 0.0, total), jnp.inf)
+    return jnp.where(jnp.sum(present, axis=0) > 1, total, 0.0).reshape(batch)
 
 
 def _mix(t: jax.Array, excess: jax.Array | float) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -57,7 +57,7 @@ def release(posterior: Posterior, bounds_or_cap: Bounds | Cap, *, insecure_seed:
 
 
 def _release_box(random: HostRandom, posterior: Posterior, bounds: Bounds) -> Sample:
-    wide = posterior._make(None if field is None else np.asarray(field, np.float64) for field in posterior)
+    wide = Posterior._make(None if field is None else np.asarray(field, np.float64) for field in posterior)
     mean, log_std, log_alpha = clip_with(np, wide, bounds)
     # exp(log(x)) can round to just outside a range, so the ranges are imposed again.
     std = np.clip(np.exp(log_std), *bounds.std)

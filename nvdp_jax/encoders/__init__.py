@@ -1,0 +1,3 @@
+"""Pretrained encoders in Flax. Internal: users name a checkpoint in `nvdp_jax.train`."""
+
+__all__: list[str] = []

@@ -1,0 +1,134 @@
+"""A model's noise, and the privacy record that goes with each draw of it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from _dp_io.privacy import PrivacyRecord
+from accounting import _checks
+from nvdp_jax._bounds import Bounds, Cap
+from nvdp_jax._certificate import calibrate_bounds, certified_epsilon
+from nvdp_jax._posterior import Posterior, Sample
+from nvdp_jax._release import release
+
+NAMES = ("cap", "gaussian", "nvib")
+NOT_COVERED = (
+    "the model's weights, the receiver's included",
+    "rows used in training, even when they are released",
+    "copies of a row, several rows from one person, and further releases of a row: each costs epsilon again",
+    "the number and order of the rows",
+    "warnings, scores and running times that the operator sees",
+)
+# Deviations and pseudo-counts that vary cost epsilon, and the means must keep this share of their norm.
+_NVIB_KEPT_NORM = 0.85
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mechanism:
+    """The shape of a released row and the limits it is held to. Without limits there is no noise."""
+
+    slots: int
+    dim: int
+    limits: Bounds | Cap | None
+    delta: float = 0.0
+
+    @classmethod
+    def calibrate(
+        cls, name: str, epsilon: float | None, *, delta: float, slots: int | None, dim: int
+    ) -> "Mechanism":
+        """The mechanism `name` at `epsilon`, or one without noise if `epsilon` is None."""
+        if name not in NAMES:
+            raise ValueError(f"mechanism must be one of {', '.join(NAMES)}; got {name!r}")
+        if slots is None:
+            slots = 2 if name == "nvib" else 1  # a lone slot has no Dirichlet weights
+        slots, dim = _checks.integer("slots", slots), _checks.integer("dim", dim)
+        if name != "cap" or delta != 0:
+            delta = _checks.probability("delta", delta)
+        if epsilon is None:
+            return cls(slots=slots, dim=dim, limits=None)
+        if name == "cap":
+            return cls(slots=slots, dim=dim, limits=Cap(slots=slots, dim=dim, epsilon=epsilon))
+        bounds = calibrate_bounds(epsilon, delta=delta, slots=slots, dim=dim)
+        if name == "nvib":
+            bounds = _widened(bounds, epsilon, delta)
+        return cls(slots=slots, dim=dim, limits=bounds, delta=delta)
+
+    @property
+    def name(self) -> str:
+        if not isinstance(self.limits, Bounds):
+            return "none" if self.limits is None else "cap"
+        return "gaussian" if self.limits.std[0] == self.limits.std[1] and not self.weighted else "nvib"
+
+    @property
+    def weighted(self) -> bool:
+        """Whether a release holds `log_pi`."""
+        return isinstance(self.limits, Bounds) and self.limits.alpha is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {"name": self.name, "slots": self.slots, "dim": self.dim}
+        if self.limits is not None:
+            settings |= dataclasses.asdict(self.limits)
+        return settings | ({"delta": self.delta} if isinstance(self.limits, Bounds) else {})
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Mechanism":
+        shape = {key: _checks.integer(key, stored[key]) for key in ("slots", "dim")}
+        if stored["name"] == "none":
+            return cls(**shape, limits=None)
+        if stored["name"] == "cap":
+            return cls(**shape, limits=Cap(**shape, epsilon=stored["epsilon"]))
+        if stored["name"] not in NAMES:
+            raise ValueError(f"unknown mechanism {stored['name']!r}")
+        bounds = Bounds(**shape, mean_norm=stored["mean_norm"], std=stored["std"], alpha=stored["alpha"])
+        return cls(**shape, limits=bounds, delta=_checks.probability("delta", stored["delta"]))
+
+    def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
+        """The guarantee of one release, computed from the limits each time."""
+        settings, not_covered = self.to_dict(), [*NOT_COVERED]
+        epsilon = math.inf
+        if no_privacy or self.limits is None:
+            settings = dataclasses.replace(self, limits=None).to_dict()
+            not_covered.insert(0, "everything: no noise is added")
+        elif seeded:
+            not_covered.insert(0, "everything: the run was seeded, so its noise can be repeated")
+        else:
+            epsilon = certified_epsilon(self.limits, delta=self.delta)
+        return PrivacyRecord(
+            epsilon=epsilon,
+            delta=self.delta,
+            adjacency="replace_one",
+            unit="row",
+            mechanism=settings,
+            not_covered=tuple(not_covered),
+        )
+
+    def draw(
+        self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        """A release of `posterior` together with its record, so that the two cannot disagree."""
+        record = self.record(no_privacy=no_privacy, seeded=insecure_seed is not None)
+        if no_privacy or self.limits is None:
+            mean, _, log_alpha = jax.tree.map(jnp.nan_to_num, posterior)
+            return Sample(mean, None if log_alpha is None else jax.nn.log_softmax(log_alpha)), record
+        return release(posterior, self.limits, insecure_seed=insecure_seed), record
+
+
+def _widened(fixed: Bounds, epsilon: float, delta: float) -> Bounds:
+    """The box at the same epsilon whose ranges are halved until they leave the means their share."""
+    for width in (0.1 / 2**halvings for halvings in range(20)):
+        alpha = (1 - 2 * width, 1.0) if fixed.slots > 1 else None
+        ranged = dataclasses.replace(
+            fixed, mean_norm=_NVIB_KEPT_NORM * fixed.mean_norm, std=(1.0, 1 + width), alpha=alpha
+        )
+        if certified_epsilon(ranged, delta=delta) <= epsilon:
+            return calibrate_bounds(
+                epsilon, delta=delta, slots=fixed.slots, dim=fixed.dim, std=ranged.std, alpha=alpha
+            )
+    raise ValueError(
+        f"epsilon {epsilon:g} at delta {delta:g} leaves no room for the nvib mechanism's ranges; "
+        "raise epsilon, lower delta, or use the cap or gaussian mechanism"
+    )

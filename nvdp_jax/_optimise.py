@@ -1,0 +1,163 @@
+"""Fits the sender and the head together, through noise with the same law as a release's. Not private."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from _dp_io import terminal
+from nvdp_jax._bounds import Bounds, Cap
+from nvdp_jax._mechanism import Mechanism
+from nvdp_jax._network import Head, Packed, Sender
+from nvdp_jax._nvib import dirichlet_kl, gaussian_kl
+from nvdp_jax._posterior import Posterior, Sample, sample
+from nvdp_jax._release import release
+
+_EPOCHS = 8
+_LEAST_STEPS = 300  # a small table needs more passes
+_BATCH_SIZE = 64
+_DRAWS = 8  # of noise for each row of a batch; they cost little beside the row's tokens
+_LEARNING_RATE = 5e-3
+_DROPOUT = 0.15
+_WARM_UP = 0.06
+_NEARLY_BALANCED = 1.5
+_KL_WEIGHT = 1e-3
+_COSINES = 4096
+# A cap's first steps see at most the noise of this epsilon a slot: under more, a worse classifier is found.
+_GENTLE_EPSILON, _GENTLE_SHARE = 8.0, 0.4
+# Flattened, AdamW compiles as one kernel instead of one for each tensor.
+_DIRECTION = optax.flatten(optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.1)))
+
+
+def fit(
+    states: Sequence[np.ndarray],
+    targets: np.ndarray,
+    *,
+    mechanism: Mechanism,
+    classes: int,
+    epochs: int | None,
+    insecure_seed: int | None,
+) -> tuple[Any, Any]:
+    """The variables of `Sender` and of `Head`, from each row's states [tokens, H] and its class index."""
+    # Training promises no privacy, so its randomness need not be secret.
+    random = np.random.default_rng(insecure_seed)
+    batches = _batches(random, len(states), epochs)
+    steps, width = len(batches), states[0].shape[-1]
+    capacity = np.array([len(row) for row in states])[batches].sum(axis=1).max()
+    networks = Sender(mechanism), Head(classes)
+    constants = _standardiser(states)
+    goals = np.diag(class_weights(targets))  # one-hot rows, scaled by their class's weight
+    gentle = real = None
+    if isinstance(cap := mechanism.limits, Cap):
+        wider = dataclasses.replace(cap, epsilon=max(cap.epsilon, _GENTLE_EPSILON * cap.slots))
+        gentle, real = cap_cosines(wider, insecure_seed), cap_cosines(cap, insecure_seed)
+    params, moments, key = _start(networks, width, random.integers(2**31))
+    for step, rows in enumerate(terminal.progress(batches, "Training")):
+        rate = _LEARNING_RATE * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+        gain = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
+        batch = _packed([states[row] for row in rows], capacity), gain, goals[targets[rows]]
+        cosines = gentle if step < _GENTLE_SHARE * steps else real
+        params, moments, key = _step(networks, params, moments, key, constants, cosines, batch, rate)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+        raise ValueError("training gave weights that are not finite; check the encoder's checkpoint")
+    return {"params": params["sender"], "constants": constants}, {"params": params["head"]}
+
+
+def class_weights(targets: np.ndarray) -> np.ndarray:
+    """Evens out classes of nearly equal size, and leaves a clear imbalance for the head to learn.
+
+    A noisy release is weak evidence, so even a slight excess of one class would sway many predictions.
+    """
+    counts = np.bincount(targets)
+    return counts.mean() / counts if counts.max() <= _NEARLY_BALANCED * counts.min() else np.ones(len(counts))
+
+
+def _standardiser(states: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """One scale serves all coordinates, because an encoder can have constant ones."""
+    tokens = sum(map(len, states))
+    centre = sum(row.sum(axis=0, dtype=np.float64) for row in states) / tokens
+    variance = sum(np.square(row - centre).mean(axis=1).sum() for row in states) / tokens
+    return {"centre": np.asarray(centre, np.float32), "scale": np.asarray(np.sqrt(variance), np.float32)}
+
+
+def _batches(random: np.random.Generator, rows: int, epochs: int | None) -> np.ndarray:
+    """Row numbers [steps, batch size]. An epoch's last batch is filled up with its first rows."""
+    size = min(_BATCH_SIZE, rows)
+    per_epoch = math.ceil(rows / size)
+    epochs = epochs or max(_EPOCHS, math.ceil(_LEAST_STEPS / per_epoch))
+    return np.concatenate([np.resize(random.permutation(rows), (per_epoch, size)) for _ in range(epochs)])
+
+
+def _packed(rows: Sequence[np.ndarray], capacity: int) -> Packed:
+    owner = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
+    spare = capacity - len(owner)
+    return Packed(
+        np.pad(np.concatenate(rows), ((0, spare), (0, 0))), np.pad(owner, (0, spare), constant_values=-1)
+    )
+
+
+def cap_cosines(cap: Cap, insecure_seed: int | None) -> jax.Array:
+    """Cosines between an input and its real releases. Their law is the same for every input."""
+    pole = jnp.zeros((_COSINES, cap.slots, cap.dim)).at[..., 0].set(1.0)
+    return release(Posterior(pole, pole), cap, insecure_seed=insecure_seed).z[..., 0].ravel()
+
+
+def cap_sample(key: jax.Array, direction: jax.Array, cosines: jax.Array) -> jax.Array:
+    """A draw around unit vectors [..., d] that is differentiable in them: a cosine, and a uniform bearing."""
+    cosine_key, bearing_key = jax.random.split(key)
+    cosine = jax.random.choice(cosine_key, cosines, (*direction.shape[:-1], 1))
+    bearing = jax.random.normal(bearing_key, direction.shape)
+    bearing -= direction * jnp.sum(bearing * direction, axis=-1, keepdims=True)
+    bearing *= jax.lax.rsqrt(jnp.sum(bearing**2, axis=-1, keepdims=True) + 1e-12)
+    return cosine * direction + jnp.sqrt(1 - cosine**2) * bearing
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
+    sender, head = networks
+    sender_key, head_key, key = jax.random.split(jax.random.key(seed), 3)
+    posterior: Any
+    posterior, variables = sender.init_with_output(sender_key, _packed([np.zeros((1, width))], 1), 1)
+    params = {"sender": variables["params"], "head": head.init(head_key, Sample(posterior.mean))["params"]}
+    return params, _DIRECTION.init(params), key
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    networks: tuple[Sender, Head],
+    params: Any,
+    moments: Any,
+    key: jax.Array,
+    constants: Any,
+    cosines: Any,
+    batch: tuple[Packed, jax.Array, jax.Array],
+    rate: float,
+) -> tuple[Any, Any, jax.Array]:
+    (sender, head), (tokens, gain, goals) = networks, batch
+    mechanism = sender.mechanism
+    key, noise_key = jax.random.split(key)
+
+    def loss(params: Any) -> jax.Array:
+        variables = {"params": params["sender"], "constants": constants}
+        posterior: Any = sender.apply(variables, tokens, len(goals), gain)
+        copies = jax.tree.map(lambda field: jnp.broadcast_to(field, (_DRAWS, *field.shape)), posterior)
+        if isinstance(mechanism.limits, Bounds):
+            noisy = sample(noise_key, copies)
+        elif isinstance(mechanism.limits, Cap):
+            noisy = Sample(cap_sample(noise_key, copies.mean, cosines))
+        else:
+            noisy = Sample(copies.mean)
+        logits = head.apply({"params": params["head"]}, noisy)
+        total = optax.softmax_cross_entropy(logits, goals).mean()
+        if mechanism.name == "nvib":
+            total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))
+        return total
+
+    direction, moments = _DIRECTION.update(jax.grad(loss)(params), moments, params)
+    return jax.tree.map(lambda param, change: param - rate * change, params, direction), moments, key

@@ -1,0 +1,56 @@
+"""What the stored formats share: a version, checked fields, and weights as safetensors."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from _dp_io import checkpoints
+
+
+def check_version(found: object, version: int, *, source: Path) -> None:
+    if str(found) != str(version):
+        raise ValueError(f"{source} has format version {found}; this dp-jax reads version {version}")
+
+
+@contextmanager
+def parsing(source: Path) -> Iterator[None]:
+    """Turns a missing or ill-typed field into one message that names `source`."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{source} is damaged: it lacks {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{source} is damaged: {error}") from error
+
+
+def text(stored: Mapping[str, Any], key: str) -> str:
+    if not isinstance(value := stored[key], str):
+        raise ValueError(f"{key} should be text")
+    return value
+
+
+def texts(stored: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    if not isinstance(values := stored[key], list) or not all(isinstance(value, str) for value in values):
+        raise ValueError(f"{key} should be a list of texts")
+    return tuple(values)
+
+
+def write_variables(path: Path, variables: Any) -> None:
+    checkpoints.write_tensors(path, traverse_util.flatten_dict(variables, sep="/"))
+
+
+def read_variables(path: Path, like: Any) -> Any:
+    """The variables in `path`, which must be finite and have exactly the names and shapes of `like`."""
+    tensors, _ = checkpoints.read_tensors(path)
+    expected = traverse_util.flatten_dict(like, sep="/")
+    for name in sorted(tensors.keys() | expected.keys()):
+        if name not in tensors or name not in expected or tensors[name].shape != expected[name].shape:
+            raise ValueError(f"{path} is damaged or from another model: tensor {name} does not fit")
+        if not np.isfinite(tensors[name]).all():
+            raise ValueError(f"{path} is damaged: tensor {name} is not finite")
+    return jax.device_put(traverse_util.unflatten_dict(tensors, sep="/"))

@@ -1,0 +1,128 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvdp_jax import _labels, _table
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return _table.read(path)
+
+    return read
+
+
+def cells(table, column="text"):
+    return table.cells(column, option="--text-column")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,label\nNA,01\n"""so"", é",1.0\n'),
+        ("a.CSV", '\ufeff\r\n Text ,LABEL,\r\nNA, 01 \r\n\r\n"""so"", é",1.0,,\r\n\r\n'),
+        ("a.csv", 'label;text\r01;NA\r1.0;"""so"", é"'),
+        ("a.tsv", 'text\tlabel\r\nNA\t01\r\n"so", é\t1.0\r\n'),
+        ("a.jsonl", '{"text": "NA", "label": "01"}\n\n{"label": 1.0, "Text": "\\"so\\", é"}\n'),
+    ],
+)
+def test_every_format_gives_the_cells_as_spelled(read, name, content):
+    table = read(name, content)
+    assert (cells(table), cells(table, "label")) == (["NA", '"so", é'], ["01", "1.0"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "text,label\na,1\n,1\nshort\nun, quoted,1\n,\nb,0\n"),
+        ("a.csv", 'text\na\n\n""\n  \nun, quoted\nb\n'),
+        ("a.tsv", "text\tlabel\na\t1\n\t1\nshort\ntab\tinside\t1\n\t\nb\t0\n"),
+        ("a.tsv", "text\na\n\n \n\n\t\nb"),
+        ("a.jsonl", '{"text": "a"}\n{"text": nul\n[1]\n{"text": null}\n{"other": 1}\n{"text": "b"}'),
+        ("a.jsonl", '{"text": "a"}\n{"text": NaN}\n{"text": ["x"]}\n7\n' + "[" * 10**5 + '\n{"text": "b"}'),
+    ],
+    ids=range(6),
+)
+def test_an_unusable_row_keeps_its_place(read, name, content):
+    assert read(name, content).texts(["text"]) == [("a",), None, None, None, None, ("b",)]
+
+
+def test_a_quote_in_a_tsv_does_not_reach_the_next_row(read):
+    assert cells(read("a.tsv", 'text\n"open\nnext\u2028line\nclose"\n')) == [
+        '"open',
+        "next\u2028line",
+        'close"',
+    ]
+
+
+def test_one_rows_keys_do_not_change_how_another_is_read(read):
+    assert cells(read("a.jsonl", '{"text": "a"}\n{"TEXT": "b"}\n{"Text": "x", "text": "c"}')) == list("abc")
+
+
+def test_huge_cells_and_broken_escapes_are_still_text(read):
+    limit = csv.field_size_limit()
+    assert cells(read("a.csv", "text\n" + "x" * (limit + 1))) == ["x" * (limit + 1)]
+    assert csv.field_size_limit() == limit
+    assert cells(read("a.jsonl", '{"text": "a\\ud83d"}\n{"text": true}')) == ["a?", "true"]
+
+
+def test_a_pair_needs_both_texts():
+    table = _table.read([{"question": "q", "sentence": "s"}, {"question": "q", "sentence": float("nan")}])
+    assert table.texts(table.usual_text_columns()) == [("q", "s"), None]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.text(',;"\n\r\t\x00 aé\u2028\\'), min_size=1, max_size=5))
+def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, texts):
+    folder = tmp_path_factory.mktemp("tables")
+    csv.writer(buffer := io.StringIO()).writerows([("text",), *((text,) for text in texts)])
+    (folder / "a.csv").write_bytes(buffer.getvalue().encode())
+    lines = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
+    (folder / "a.jsonl").write_bytes("\n".join(lines).encode())
+    for name in ("a.csv", "a.jsonl"):
+        assert cells(_table.read(folder / name)) == [text.strip() or None for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "review,stars\nfine,3\n", "no column 'text'; its columns are 'review', 'stars'"),
+        ("a.csv", "Reviews of May\ntext,label\nfine,1\n", "its columns are 'Reviews of May'"),
+        ("a.csv", "text,text\na,b\n", "more than one column named 'text'"),
+        ("a.csv", 'text\na\n"open\nb\n', "line 3 of .*a.csv is not valid CSV"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2 of .*a.csv is not UTF-8"),
+        ("a.csv", "text\n", "has no rows"),
+        ("a.tsv", "", "has no rows"),
+        ("a.jsonl", '[{"text": "a"}]', "each line should be one JSON object"),
+        ("a.xlsx", "text\na\n", "should end in .csv, .tsv or .jsonl"),
+    ],
+)
+def test_a_file_that_cannot_be_read_safely_gets_one_message(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        cells(read(name, content))
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["a", "a"], "two or more classes"),
+        (["3.8", "5.000", "0.25"] * 9, "looks like scores"),
+        (["3,8", "5", "0,25"] * 9, "looks like scores"),
+        (["a", "b", "c"], "looks like ids"),
+        ([str(row // 2) for row in range(1, 99)], "looks like ids"),
+    ],
+)
+def test_scores_ids_and_a_single_class_are_refused(labels, message):
+    with pytest.raises(ValueError, match=message):
+        _labels.classes_of(labels, column="label")
+
+
+@pytest.mark.parametrize("labels", [["b", "a"], ["1.0", "0.0"] * 2, [str(row % 77) for row in range(400)]])
+def test_classes_are_accepted(labels):
+    assert _labels.classes_of(labels, column="label") == tuple(sorted(set(labels)))

@@ -1,7 +1,11 @@
 """The classes of a label column."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+
+from _dp_io import terminal
 
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*([eE][+-]?\d+)?")
 _FEW_CLASSES = 20
@@ -27,3 +31,22 @@ def classes_of(labels: Sequence[str], *, column: str) -> tuple[str, ...]:
             "rows; choose a --label-column that holds classes"
         )
     return classes
+
+
+def warn_of_slips(labels: Sequence[str]) -> None:
+    """Points out classes that are probably typing mistakes. They stay apart, since they may be meant."""
+    counts = Counter(labels)
+    first: dict[str, str] = {}
+    for label in counts:
+        if (other := first.setdefault(_plain(label), label)) != label:
+            terminal.warn(f"the labels {other!r} and {label!r} look alike, but are trained as two classes")
+    if lone := [label for label, count in counts.items() if count == 1]:
+        terminal.warn(f"{len(lone)} of {len(counts)} classes have only one row, such as {lone[0]!r}")
+
+
+def _plain(label: str) -> str:
+    label = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+    try:
+        return repr(float(label))
+    except ValueError:
+        return label

@@ -103,6 +103,8 @@ def _read_file(path: Path) -> Table:
 
 def _csv_records(path: Path, lines: list[str]) -> list[list[str]]:
     header = next((line for line in lines if line.strip()), "")
+    if "\t" in header.strip() and "," not in header:
+        raise ValueError(f"the header of {path} is separated by tabs; end the file's name in .tsv")
     reader = csv.reader(lines, delimiter=";" if ";" in header and "," not in header else ",", strict=True)
     records, start = [], 1
     limit = csv.field_size_limit(2**31 - 1)

@@ -61,10 +61,12 @@ def train(
     texts, labels = table.texts(text_columns), table.cells(label_column, option="--label-column")
     examples = [(text, label) if text and label else None for text, label in zip(texts, labels, strict=True)]
     kept = [example for example in examples if example]
-    classes = _labels.classes_of([label for _, label in kept], column=label_column)
+    kept_labels = [label for _, label in kept]
+    classes = _labels.classes_of(kept_labels, column=label_column)
     if not isinstance(encoder, TextEncoder):
         encoder = TextEncoder(encoder)
     _table.warn_of_gaps(examples, "have no usable text or no label, and are left out of training")
+    _labels.warn_of_slips(kept_labels)
 
     layers = _useful_layers(encoder.config.num_hidden_layers)
     states = {
@@ -75,7 +77,7 @@ def train(
     class_index = {label: index for index, label in enumerate(classes)}
     sender, head = _optimise.fit(
         [states[row] for row in range(len(kept))],
-        np.array([class_index[label] for _, label in kept]),
+        np.array([class_index[label] for label in kept_labels]),
         mechanism=noise,
         classes=len(classes),
         epochs=epochs,

@@ -97,6 +97,7 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
         ("a.csv", "text,text\na,b\n", "more than one column named 'text'"),
         ("a.csv", 'text\na\n"open\nb\n', "line 3 of .*a.csv is not valid CSV"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2 of .*a.csv is not UTF-8"),
+        ("a.csv", "text\tlabel\na\t1\n", "separated by tabs"),
         ("a.csv", "text\n", "has no rows"),
         ("a.tsv", "", "has no rows"),
         ("a.jsonl", '[{"text": "a"}]', "each line should be one JSON object"),
@@ -126,3 +127,17 @@ def test_scores_ids_and_a_single_class_are_refused(labels, message):
 @pytest.mark.parametrize("labels", [["b", "a"], ["1.0", "0.0"] * 2, [str(row % 77) for row in range(400)]])
 def test_classes_are_accepted(labels):
     assert _labels.classes_of(labels, column="label") == tuple(sorted(set(labels)))
+
+
+@pytest.mark.parametrize(
+    ("extra", "warning"),
+    [
+        (["Good.", "Good."], "'good' and 'Good.' look alike"),
+        (["1.0", "1.0"], "'1' and '1.0' look alike"),
+        (["Total"], "only one row, such as 'Total'"),
+    ],
+)
+def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
+    _labels.warn_of_slips(["good", "1"] * 2 + extra)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert warning in line

@@ -45,7 +45,4 @@ def write_tensors(
     """Writes a safetensors file, for use on or inside a `staged` path."""
     # safetensors stores a buffer as it lies in memory, so a transposed view would be scrambled.
     packed = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    try:
-        safetensors.numpy.save_file(packed, path, metadata=dict(metadata) if metadata else None)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"could not write {path.name}: {error}") from error
+    path.write_bytes(safetensors.numpy.save(packed, metadata=dict(metadata) if metadata else None))

@@ -27,14 +27,19 @@ def require_new(path: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, *, may_be_empty_folder: bool = False) -> Iterator[Path]:
     """Yields an unused path for a file or folder, which becomes `path` if the block succeeds."""
-    require_new(path)
+
+    def check() -> None:
+        if not (may_be_empty_folder and path.is_dir() and not any(path.iterdir())):
+            require_new(path)
+
+    check()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         draft = Path(scratch, path.name)
         yield draft
-        require_new(path)
+        check()
         draft.rename(path)
 
 

@@ -61,4 +61,6 @@ class PrivacyRecord:
         """One line for a person."""
         if not self.private:
             return "NOT PRIVATE: this output has no privacy guarantee."
-        return f"Certified: epsilon {terminal.rounded_up(self.epsilon)}, delta {self.delta:g}, per {self.unit}."
+        return (
+            f"Certified: epsilon {terminal.rounded_up(self.epsilon)}, delta {self.delta:g}, per {self.unit}."
+        )

@@ -94,7 +94,7 @@ def _shapes(tree: PyTree) -> Shapes:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
         raise ValueError(
-            "private_mean and clipped_mean must not be wrapped in optax.masked, partition or multi_transform: "
+            "private_mean and clipped_mean must not be wrapped in optax.masked or multi_transform: "
             "put them first in the chain, and freeze parameters before differentiating"
         )
     if not leaves:
@@ -124,7 +124,7 @@ def _total(grads: PyTree, shapes: Shapes, clip_norm: float) -> PyTree:
 def _check_sum(clipped: ClippedSum, shapes: Shapes, clip_norm: float) -> None:
     if clipped.clip_norm != clip_norm:
         raise ValueError(
-            f"the gradients were clipped to {clipped.clip_norm} but the mechanism's clip_norm is {clip_norm}; "
+            f"the gradients were clipped to {clipped.clip_norm} but this clip_norm is {clip_norm}; "
             "give clipped_grad and the transform the same mechanism"
         )
     if _clipping.was_rescaled(clipped):

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Tiny checkpoints and expected values, from tests/oracles/make_classifier_golden.py."""
+    return Path(__file__).parent / "golden"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Ten different photos in three class folders, named as the golden models' labels."""
+    rng = np.random.default_rng(0)
+    for i in range(10):
+        path = tmp_path / "photos" / ["cat", "hound", "2"][i % 3] / f"{i}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize((20, 20)).save(path)
+    return tmp_path / "photos"
+
+
+class Tiny:
+    """A classifier of 4x4 images into four classes: a layer norm between two dense layers."""
+
+    def __init__(self):
+        rng = np.random.default_rng(0)
+        self.params = jax.tree.map(
+            jnp.float32,
+            {
+                "stem": {"kernel": rng.normal(size=(16, 6))},
+                "norm": {"scale": np.ones(6), "bias": np.zeros(6)},
+                "head": {"kernel": 1.5 * rng.normal(size=(6, 4)), "bias": rng.normal(size=4)},
+            },
+        )
+
+    @staticmethod
+    def apply(params, images):
+        x = jax.nn.standardize(images.reshape(-1, 16) @ params["stem"]["kernel"], algorithm="stable")
+        x = x * params["norm"]["scale"] + params["norm"]["bias"]
+        return x @ params["head"]["kernel"] + params["head"]["bias"]
+
+    @staticmethod
+    def images(*shape, seed=1):
+        return np.random.default_rng(seed).normal(size=(*shape, 4, 4, 1)).astype(np.float32)
+
+
+@pytest.fixture
+def tiny():
+    return Tiny()

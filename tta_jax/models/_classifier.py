@@ -1,0 +1,100 @@
+"""A pretrained image classifier: loaded from a checkpoint, and saved back in the same layout."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from _dp_io import checkpoints, files
+from tta_jax.models import _hugging_face, _layout, _timm
+from tta_jax.models._layout import Blueprint
+
+PyTree = Any
+
+_CONFIG = "config.json"
+_PREPROCESSOR = "preprocessor_config.json"
+
+
+class Classifier:
+    """A model from `load_classifier`.
+
+    Attributes:
+        params: The checkpoint's parameters, as a float32 pytree.
+        labels: The class names, in the order of the logits. A single logit for "x" gives ("not x", "x").
+        input_shape: (height, width, channels) of one preprocessed image.
+    """
+
+    def __init__(self, blueprint: Blueprint, folder: Path) -> None:
+        self._blueprint = blueprint
+        self._settings = {
+            name: (folder / name).read_bytes()
+            for name in (_CONFIG, _PREPROCESSOR)
+            if (folder / name).exists()
+        }
+        tensors, self._metadata = checkpoints.read_tensors(folder / checkpoints.WEIGHTS)
+        self._types = {name: tensor.dtype for name, tensor in tensors.items()}
+        self.labels = blueprint.labels
+        if len(self.labels) == 1:  # one logit decides between its label and the opposite
+            self.labels = (f"not {self.labels[0]}", *self.labels)
+        self.input_shape = (*blueprint.preprocessing.shape, blueprint.preprocessing.channels)
+        images = jax.ShapeDtypeStruct((1, *self.input_shape), np.float32)
+        expected = jax.eval_shape(blueprint.module.init, jax.random.key(0), images)["params"]
+        self.params = _layout.to_params(tensors, blueprint.layout, expected)
+        # A left-over tensor means a variant that we would compute wrongly; ViT's pooler alone is unread.
+        if unknown := [name for name in tensors if not name.startswith("vit.pooler.")]:
+            raise ValueError(f"the tensor {unknown[0]} belongs to a variant that is not supported")
+        self._unused = tensors
+
+    def apply(self, params: PyTree, images: jax.Array | np.ndarray) -> jax.Array:
+        """Logits [B, K] for preprocessed images [B, height, width, channels]."""
+        return self._blueprint.module.apply({"params": params}, images)
+
+    def preprocess(self, image: Image.Image) -> np.ndarray:
+        """One image, prepared as the checkpoint prescribes, as float32[height, width, channels]."""
+        return self._blueprint.preprocessing(image)
+
+    def save(self, params: PyTree, directory: str | Path) -> None:
+        """Writes a checkpoint with the source's layout into a new or empty folder."""
+        with files.staged(Path(directory), may_be_empty_folder=True) as draft:
+            draft.mkdir()
+            tensors = self._unused | _layout.to_tensors(params, self._blueprint.layout, self._types)
+            checkpoints.write_tensors(draft / checkpoints.WEIGHTS, tensors, self._metadata)
+            for name, content in self._settings.items():
+                (draft / name).write_bytes(content)
+
+
+def load_classifier(id_or_dir: str | Path) -> Classifier:
+    """Loads a ViT or ConvNeXt saved by transformers or timm, from a Hugging Face Hub id or a folder.
+
+    Raises ValueError or OSError, naming the cause, for a missing, damaged or unsupported checkpoint.
+    """
+    folder = checkpoints.locate(id_or_dir, [_CONFIG, _PREPROCESSOR])
+    with _naming(id_or_dir):
+        blueprint = _read_blueprint(folder)
+    folder = checkpoints.locate(id_or_dir, [_CONFIG, _PREPROCESSOR, checkpoints.WEIGHTS])
+    with _naming(id_or_dir):
+        return Classifier(blueprint, folder)
+
+
+def _read_blueprint(folder: Path) -> Blueprint:
+    config = files.read_json(folder / _CONFIG)
+    if "pretrained_cfg" in config:
+        return _timm.blueprint(config)
+    architecture = config.get("model_type")
+    if architecture not in _hugging_face.ARCHITECTURES:
+        raise ValueError(f"the architecture '{architecture}' is not supported; use a ViT or a ConvNeXt")
+    return _hugging_face.ARCHITECTURES[architecture](config, files.read_json(folder / _PREPROCESSOR))
+
+
+@contextlib.contextmanager
+def _naming(model: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"cannot load the model {model}: its configuration lacks {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load the model {model}: {error}") from error

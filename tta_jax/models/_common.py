@@ -1,0 +1,27 @@
+"""Pieces that both architectures use."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+Activation = Callable[[jax.Array], jax.Array]
+
+gelu: Activation = functools.partial(jax.nn.gelu, approximate=False)
+
+
+def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:
+    # The fast variance, E[x^2] - E[x]^2, loses the digits needed to agree with PyTorch.
+    return nn.LayerNorm(epsilon, use_fast_variance=False, name=name)
+
+
+def early_norms(params: Mapping[str, Any]) -> Callable[[tuple[str, ...]], bool]:
+    """Selects the norms that SAR and DeYO adapt: not the final one, nor the last quarter of blocks."""
+    blocks = sorted(
+        (name for name in params if "block_" in name), key=lambda n: [*map(int, re.findall(r"\d+", n))]
+    )
+    frozen = {"final_norm", *blocks[len(blocks) - len(blocks) // 4 :]}
+    return lambda path: path[0] not in frozen and len(path) > 1 and path[-2].endswith("norm")

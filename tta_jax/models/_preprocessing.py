@@ -1,0 +1,63 @@
+"""From a photo to a model's input, by the recipe stored with its checkpoint."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigabytes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Resize, crop the centre to `shape`, rescale and normalise. Sizes are (height, width)."""
+
+    shape: tuple[int, int]
+    channels: int
+    resize: tuple[int, int] | int  # a single number is the length of the shorter side
+    resample: int
+    rescale: float
+    mean: Any  # one number, or one for each channel
+    std: Any
+    round_margins: bool = False  # torchvision rounds half an odd margin to even; transformers rounds down
+
+    def __post_init__(self) -> None:
+        if {np.size(self.mean), np.size(self.std)} - {1, self.channels}:
+            raise ValueError(f"its preprocessing's mean and deviation do not fit {self.channels} channels")
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """One image as float32[height, width, channels]. It never depends on other images."""
+        image = _eight_bit(ImageOps.exif_transpose(image)).convert("L" if self.channels == 1 else "RGB")
+        height, width = self._resized(image.height, image.width)
+        top, left = self._margin(height - self.shape[0]), self._margin(width - self.shape[1])
+        image = image.resize((width, height), self.resample)
+        image = image.crop((left, top, left + self.shape[1], top + self.shape[0]))
+        pixels = np.asarray(image).reshape(*self.shape, self.channels)
+        return ((pixels * self.rescale - self.mean) / self.std).astype(np.float32)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize
+        short = min(height, width)
+        if max(height, width) > MAX_ASPECT * short:
+            raise ValueError(f"one side is over {MAX_ASPECT} times as long as the other")
+        return self.resize * height // short, self.resize * width // short
+
+    def _margin(self, excess: int) -> int:
+        return round(excess / 2) if self.round_margins else excess // 2
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit values, which turns the image white."""
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no standard range; save the image with 8 or 16 bits")
+    if not image.mode.startswith("I"):
+        return image
+    return Image.fromarray(np.clip(np.round(np.asarray(image) / 257), 0, 255).astype(np.uint8))
+
+
+def pair(size: Any) -> tuple[int, int]:
+    """(height, width) from a configuration's one number or two."""
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width

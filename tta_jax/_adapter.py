@@ -1,0 +1,121 @@
+"""The loop that every method shares: predict, add the batch to a window, update when it is full."""
+
+import dataclasses
+import functools
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+import dp_jax
+from dp_jax import _batches
+from tta_jax import _parameters
+from tta_jax._model import ApplyFn, Model
+from tta_jax._parameters import Adapted
+from tta_jax._window import Window
+
+PyTree = Any
+Privacy = dp_jax.Gaussian | dp_jax.ClipOnly | None
+
+
+class AdapterState(struct.PyTreeNode):
+    adapted: Adapted
+    optimizer: optax.OptState
+    memory: PyTree  # the rule's own; under a Gaussian, a function of noisy outputs alone
+    mechanism: optax.OptState
+    window: Window | None
+    batches: jax.Array
+
+    def descend(self, optimizer: optax.GradientTransformation, gradient: Adapted) -> "AdapterState":
+        updates, state = optimizer.update(gradient, self.optimizer, self.adapted)
+        return self.replace(adapted=optax.apply_updates(self.adapted, updates), optimizer=state)
+
+    def slot_keys(self, count: int) -> jax.Array:
+        """Public randomness for each slot of this batch, which no guarantee relies on."""
+        return jax.random.split(jax.random.fold_in(jax.random.key(0), self.batches), count)
+
+
+class Rule(Protocol):
+    """One form of a method. Data passes from `gather` to `update` through the mechanism."""
+
+    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, PyTree]:
+        """The adapted parameters, optimiser state and memory of an unadapted model."""
+
+    def zeros(self, adapted: Adapted) -> PyTree:
+        """What an empty batch sums to."""
+
+    def gather(
+        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+    ) -> tuple[PyTree, ...]:
+        """The batch's sum, the next memory and the logits."""
+
+    def update(self, model: Model, state: AdapterState, mean: PyTree) -> AdapterState:
+        """Moves the parameters, given a full window's noisy mean or, without privacy, its sum."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adapter:
+    """Pure functions that adapt a model along a stream. Make one with `adapter` or `default_adapter`.
+
+    Attributes:
+        privacy: The mechanism. For a `Gaussian`, `privacy.epsilon(delta=...)` covers every model along
+            the stream, provided that each record enters one step and each state is used once. A stream
+            has fixed positions, so its adjacency is "replace_one" or "zero_out", never "add_remove".
+    """
+
+    privacy: Privacy
+    _apply_fn: ApplyFn
+    _rule: Rule
+    _window: int
+    _window_in_records: bool = False  # masked slots count too; otherwise the window is in batches
+
+    def init(self, params: PyTree) -> AdapterState:
+        """A state at the source model, with a new secret key."""
+        adapted, optimizer, memory = self._rule.start(params)
+        zeros = self._rule.zeros(adapted)
+        mechanism = None
+        if isinstance(self.privacy, dp_jax.Gaussian):
+            mechanism = dp_jax.private_mean(self.privacy).init(zeros)
+        window = Window.like(zeros) if self._window > 1 else None
+        return AdapterState(adapted, optimizer, memory, mechanism, window, jnp.zeros((), jnp.int32))
+
+    def reset(self, params: PyTree, state: AdapterState) -> AdapterState:
+        """Goes back to the source model and drops an unfinished window. The noise is not rewound."""
+        adapted, optimizer, memory = self._rule.start(params)
+        window = state.window.renewed() if state.window else None
+        return state.replace(adapted=adapted, optimizer=optimizer, memory=memory, window=window)
+
+    def merge(self, params: PyTree, state: AdapterState) -> PyTree:
+        """The adapted model's parameters. They hold no secret, and are what the guarantee covers."""
+        return _parameters.merge(params, state.adapted)
+
+    def step(
+        self, params: PyTree, state: AdapterState, inputs: PyTree, mask: jax.Array | None = None
+    ) -> tuple[AdapterState, jax.Array]:
+        """Returns the next state and the batch's logits [B, K], which come from before the update.
+
+        `params` is always the source model. `mask` is bool[B]; an example that is masked, or whose
+        gradient is not finite, keeps its slot and contributes nothing. An example's logits reveal that
+        example: they are not covered by the guarantee.
+        """
+        model = Model(self._apply_fn, params)
+        mask = _batches.checked_mask(inputs, mask)
+        total, memory, logits = self._rule.gather(model, state, inputs, mask)
+        state = state.replace(memory=memory, batches=state.batches + 1)
+        if state.window is None:
+            return self._update(model, state, total), logits
+        size, update = (
+            mask.size if self._window_in_records else 1,
+            functools.partial(self._update, model, state),
+        )
+        window, next_state = state.window.add(total, size, self._window, update, state)
+        return next_state.replace(window=window), logits
+
+    def _update(self, model: Model, state: AdapterState, total: PyTree) -> AdapterState:
+        if not isinstance(self.privacy, dp_jax.Gaussian):
+            return self._rule.update(model, state, total)
+        clipped = dp_jax.ClippedSum(total, self.privacy.clip_norm)
+        mean, mechanism = dp_jax.private_mean(self.privacy).update(clipped, state.mechanism)
+        return self._rule.update(model, state.replace(mechanism=mechanism), mean)

@@ -1,0 +1,132 @@
+"""The `dp-tta` command."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tta_jax
+from _dp_io import files, terminal
+from _dp_io.privacy import PrivacyRecord
+from tta_jax import _predictions
+from tta_jax._evaluation import Estimate
+from tta_jax._settings import METHODS
+
+app = terminal.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
+
+Images = Annotated[
+    Path, typer.Argument(metavar="IMAGES", help="A folder of images; subfolders are read too.")
+]
+Model = Annotated[
+    str, typer.Option(metavar="ID_OR_DIR", help="A ViT or ConvNeXt: a Hugging Face id or a folder.")
+]
+
+
+@app.command()
+def adapt(
+    images: Images,
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new folder for the adapted model and privacy.json.")],
+    epsilon: Annotated[float | None, typer.Option(help="The privacy budget of each image.")] = None,
+    delta: Annotated[float, typer.Option(help="Probability allowed beyond the epsilon bound.")] = 1e-6,
+    balanced: Annotated[
+        bool, typer.Option("--balanced", help="Declare that all classes are about equally common.")
+    ] = False,
+    predictions: Annotated[
+        Path | None, typer.Option(help="CSV of the online predictions. Not private.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Plot of the stream (.png, .pdf, .svg). Not private.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Images read at once.")] = 64,
+    method: Annotated[
+        str, typer.Option(help=f"default, or a published one: {', '.join(METHODS)}.")
+    ] = "default",
+    window: Annotated[int | None, typer.Option(help="With --method: batches for each update.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="With --method: SGD's rate.")] = None,
+    clip_norm: Annotated[
+        float | None,
+        typer.Option(help="With --method: the clip norm; with --no-privacy too, the clip-only form."),
+    ] = None,
+    fisher_images: Annotated[
+        Path | None, typer.Option(help="With --method eata: a folder of PUBLIC images.")
+    ] = None,
+    no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise. No guarantee.")] = False,
+    insecure_seed: Annotated[
+        int | None, typer.Option(help="Repeatable noise and order. No guarantee.")
+    ] = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Adapt a model to a folder, using each image once."""
+    result = tta_jax.adapt_folder(
+        images,
+        model=model,
+        out=out,
+        predictions=predictions,
+        report=report,
+        epsilon=epsilon,
+        delta=delta,
+        no_privacy=no_privacy,
+        insecure_seed=insecure_seed,
+        method=method,
+        balanced=balanced,
+        batch_size=batch_size,
+        window=window,
+        learning_rate=learning_rate,
+        clip_norm=clip_norm,
+        fisher_images=fisher_images,
+    )
+    records = len(result.predictions)
+    terminal.report(
+        {"out": str(out), "records": records, "privacy": result.privacy},
+        f"Adapted to {records} images and saved the model in {out}.\n{PrivacyRecord.read(out).summary()}",
+        as_json=as_json,
+    )
+
+
+@app.command()
+def predict(
+    images: Images,
+    model: Model,
+    predictions: Annotated[Path, typer.Option(help="The new CSV file. Not private.")],
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Classify a folder without adapting."""
+    files.require_new(predictions)
+    rows = tta_jax.predict_folder(images, model=model)
+    _predictions.write(predictions, rows)
+    terminal.report(
+        {"predictions": str(predictions), "records": len(rows)},
+        f"Wrote {len(rows)} predictions to {predictions}. They are not private.",
+        as_json=as_json,
+    )
+
+
+@app.command()
+def evaluate(
+    images: Images,
+    model: Model,
+    source: Annotated[
+        str | None, typer.Option(metavar="ID_OR_DIR", help="The model before adaptation, to compare with.")
+    ] = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Score a model on one folder a class, named by label, wnid or class index."""
+    found = tta_jax.evaluate_folder(images, model=model, source=source)
+    result: dict[str, Any] = {"metric": "accuracy", **found.accuracy._asdict(), "records": found.records}
+    lines = [
+        f"Accuracy on {found.records} images, with 95% intervals (not private):",
+        _line("model", found.accuracy),
+    ]
+    if found.source and found.gain:
+        result |= {"source": found.source._asdict(), "gain": found.gain._asdict()}
+        lines += [_line("source", found.source), _line("gain", found.gain)]
+    terminal.report(result, "\n".join(lines), as_json=as_json)
+
+
+def _line(name: str, estimate: Estimate) -> str:
+    return f"  {name:<7}{estimate.score:6.1%}  ({estimate.interval[0]:.1%} to {estimate.interval[1]:.1%})"
+
+
+def main() -> None:
+    terminal.run(app)

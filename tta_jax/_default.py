@@ -1,0 +1,111 @@
+"""Private adaptation whose settings follow from public facts alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import dp_jax
+from accounting import _checks
+from dp_jax import _batches
+from tta_jax import _balance, _parameters, _step_size
+from tta_jax._adapter import Adapter, AdapterState, Rule
+from tta_jax._few_classes import FewClassesRule
+from tta_jax._methods import tent
+from tta_jax._model import ApplyFn, Model
+from tta_jax._parameters import Adapted, Selector
+from tta_jax._private import PrivateRule
+
+_CORRELATION = 0.9
+_FEW_CLASSES = 40
+_LEAST_UPDATES = 4
+
+
+def default_adapter(
+    apply_fn: ApplyFn,
+    *,
+    epsilon: float,
+    delta: float,
+    records: int,
+    classes: int,
+    features_fn: Callable[[Any, Any], jax.Array] | None = None,
+    balanced: bool = False,
+    trainable: Selector | None = None,
+    microbatch_size: int | None = None,
+    insecure_seed: int | None = None,
+) -> Adapter:
+    """The adapter that `dp-tta adapt` uses. It needs no tuning, and takes batches of any size.
+
+    With up to 40 classes and enough records, it evens out the predicted classes through the head's bias,
+    if a private test finds that safe, and takes small entropy steps. Otherwise it is Tent with correlated
+    noise. Either way the parameters stay within a public distance of the source model, and everything
+    that steers it passes through the one mechanism `adapter.privacy`.
+
+    Args:
+        apply_fn: As in `adapter`.
+        epsilon: The guarantee for replacing one record, over all the models along the stream.
+        delta: The probability allowed beyond that bound.
+        records: The stream's length, which is public. It sets the step size; the guarantee holds for any
+            length, provided that no record is used twice.
+        classes: The number of classes; 2 for a single logit.
+        features_fn: Optional, and not called: the logits hold all that this adapter needs.
+        balanced: Declares that all classes are about equally common in the stream. It skips the private
+            test and gains more, but does harm if it is false. It has no effect where Tent is used.
+        trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
+        microbatch_size: As in `adapter`.
+        insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
+    """
+    noise = dp_jax.Gaussian.calibrate(epsilon, delta=delta, clip_norm=1.0, batch_size=1).noise_multiplier
+    return build(apply_fn, noise, records, classes, balanced, trainable, microbatch_size, insecure_seed)
+
+
+def balances(noise_multiplier: float, records: int, classes: int) -> bool:
+    """Whether the stream is long enough, for its classes and noise, to steer by a histogram."""
+    return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * _balance.window(classes, noise_multiplier)
+
+
+def build(
+    apply_fn: ApplyFn,
+    noise_multiplier: float,
+    records: int,
+    classes: int,
+    balanced: bool,
+    trainable: Selector | None,
+    microbatch_size: int | None,
+    insecure_seed: int | None,
+) -> Adapter:
+    records, classes = _checks.integer("records", records), max(2, _checks.integer("classes", classes))
+    _batches.check_microbatch_size(microbatch_size)
+    privacy = dp_jax.Gaussian(
+        clip_norm=_step_size.CLIP_NORM,
+        noise_multiplier=noise_multiplier,
+        batch_size=_step_size.RECORDS_PER_UPDATE,
+        correlation=_CORRELATION,
+        insecure_seed=insecure_seed,
+    )
+    select = functools.partial(_parameters.select, trainable=trainable, or_biases=True)
+    common: dict[str, Any] = {"select": select, "microbatch_size": microbatch_size}
+    rule: Rule
+    if balances(noise_multiplier, records, classes):
+        # Each step answers the last histogram, so correlated noise has no long sum to cancel in.
+        privacy = dataclasses.replace(
+            privacy, batch_size=_balance.window(classes, noise_multiplier), correlation=0.0
+        )
+        rule = FewClassesRule(privacy=privacy, classes=classes, balanced=balanced, **common)
+    else:
+        optimizer, radius = _step_size.sgd(privacy, records), _step_size.radius(classes)
+        rule = BoundedRule(method=tent(), optimizer=optimizer, privacy=privacy, radius=radius, **common)
+    return Adapter(privacy, apply_fn, rule, privacy.batch_size, _window_in_records=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BoundedRule(PrivateRule):
+    radius: float
+
+    def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
+        state = super().update(model, state, mean)
+        return state.replace(
+            adapted=_step_size.within(self.radius, state.adapted, model.source(state.adapted))
+        )

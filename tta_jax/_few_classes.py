@@ -1,0 +1,111 @@
+"""The default for a model with few classes: even out its predictions, and sharpen them within a bound.
+
+Each example gives a gradient, a class histogram and a piece of evidence. Their squared norms share the one
+clip norm, so a single noisy sum pays for all three.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import dp_jax
+from dp_jax import _batches, _clipping, _devices
+from tta_jax import _balance, _objectives, _parameters, _step_size
+from tta_jax._adapter import AdapterState
+from tta_jax._model import Model
+from tta_jax._parameters import Adapted
+
+PyTree = Any
+
+_TEMPERATURE = 2.0  # lets confident examples, which are mostly right, have a gradient too
+
+
+class Parts(NamedTuple):
+    gradient: PyTree
+    excess: Any
+    evidence: Any
+
+
+class Memory(NamedTuple):
+    balance: _balance.Balance
+    slots: jax.Array  # in the current window, masked or not, so the count is public
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewClassesRule:
+    privacy: dp_jax.Gaussian
+    classes: int
+    balanced: bool
+    select: Callable[[PyTree], Adapted]
+    microbatch_size: int | None
+
+    @property
+    def _norms(self) -> Parts:
+        """Each part's clip norm. The squares add up to the mechanism's."""
+        shares = (0.4, 0.6, 0.0) if self.balanced else (0.2, 0.42, 0.38)
+        return Parts(*(self.privacy.clip_norm * math.sqrt(share) for share in shares))
+
+    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, Memory]:
+        adapted = self.select(params) | _parameters.head_bias(params, self.classes)
+        return adapted, optax.EmptyState(), Memory(_balance.start(self.classes), jnp.int32(0))
+
+    def zeros(self, adapted: Adapted) -> Parts:
+        evidence = None if self.balanced else jnp.zeros((), jnp.float32)
+        return Parts(optax.tree.zeros_like(adapted), jnp.zeros(self.classes, jnp.float32), evidence)
+
+    def gather(
+        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+    ) -> tuple[PyTree, ...]:
+        balance, norms = state.memory.balance, self._norms
+        bias = {name: state.adapted[name] for name in _parameters.head_bias(model.params, self.classes)}
+        point = _devices.local_copy(state.adapted, (inputs, mask))
+
+        def loss(adapted: Adapted, example: PyTree) -> tuple[jax.Array, jax.Array]:
+            logits = model.logits(adapted | bias, example)  # only the histogram moves the head's bias
+            return _objectives.entropy(logits / _TEMPERATURE), logits
+
+        def part(examples: PyTree, keep: jax.Array) -> tuple[Parts, jax.Array]:
+            grads, logits = jax.vmap(jax.grad(loss, has_aux=True), (None, 0))(point, examples)
+            full = _objectives.class_logits(logits)
+            if full.shape[1] != self.classes:
+                raise ValueError(f"classes={self.classes}, but the model has {full.shape[1]}")
+            excess, evidence = _balance.statistics(balance, full - balance.applied if bias else full)
+            total = Parts(
+                _clipping.clip_and_sum(grads, norms.gradient, keep),
+                _clipping.clip_and_sum(excess * norms.excess, norms.excess, keep),
+                None
+                if self.balanced
+                else _clipping.clip_and_sum(evidence * norms.evidence, norms.evidence, keep),
+            )
+            return total, logits
+
+        total, logits = _batches.accumulate(part, self.zeros(point), inputs, mask, self.microbatch_size)
+        return total, state.memory._replace(slots=state.memory.slots + mask.size), logits
+
+    def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:
+        norms, window = self._norms, self.privacy.batch_size
+        mean = optax.tree.scale(window / state.memory.slots, mean)  # a window may be overfull
+        noise = self.privacy.noise_multiplier * self.privacy.clip_norm / window
+        balance = _balance.step(state.memory.balance, mean.excess / norms.excess)
+        if self.balanced:
+            sampling = 1 / math.sqrt(self.classes * window)
+            balance = _balance.apply_as_declared(balance, math.hypot(noise / norms.excess, sampling))
+        else:
+            balance = _balance.apply_if_safe(balance, mean.evidence / norms.evidence, noise / norms.evidence)
+
+        # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
+        radius = _step_size.radius(self.classes) * (2.5 if self.balanced else 1)
+        by_path = 0.3 * math.sqrt(optax.tree.size(state.adapted)) / norms.gradient
+        rate = radius * min(by_path, 0.15 / noise if noise else math.inf)
+        bias = _parameters.head_bias(model.params, self.classes)
+        moved = optax.tree.add_scale(state.adapted, -rate, mean.gradient)
+        adapted = _step_size.within(radius, moved | bias, model.source(moved))
+        for name, source in bias.items():
+            offset = balance.applied if source.size > 1 else jnp.diff(balance.applied)
+            adapted[name] = source + offset
+        return state.replace(adapted=adapted, memory=Memory(balance, jnp.int32(0)))

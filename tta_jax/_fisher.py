@@ -1,0 +1,57 @@
+"""How much each parameter matters on public data, for EATA's penalty."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dp_jax import _batches, _clipping
+from tta_jax import _objectives, _parameters
+from tta_jax._model import ApplyFn, Model
+from tta_jax._parameters import Adapted, Selector
+
+PyTree = Any
+
+
+def fisher_information(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    trainable: Selector | None = None,
+    microbatch_size: int | None = None,
+) -> PyTree:
+    """The `fisher` for `eata`: shaped like `params`, with None for frozen parameters.
+
+    It is the mean over `batches` of the squared gradient of a batch's mean cross-entropy against the
+    model's own predictions. EATA's default `beta` suits batches of 64. No noise is added, so the
+    batches must be public data and never the stream that is to be protected.
+    """
+    adapted = _parameters.select(params, trainable)
+    gradient = jax.jit(functools.partial(_mean_gradient, apply_fn, microbatch_size))
+    total, count = optax.tree.zeros_like(adapted), 0
+    for batch in batches:
+        total, count = jax.tree.map(lambda t, g: t + g**2, total, gradient(params, adapted, batch)), count + 1
+    if not count:
+        raise ValueError("fisher_information needs at least one batch")
+    fisher = optax.tree.scale(1 / count, total)
+    return jax.tree.map_with_path(lambda keys, _: fisher.get(jax.tree_util.keystr(keys)), params)
+
+
+def _mean_gradient(
+    apply_fn: ApplyFn, microbatch_size: int | None, params: PyTree, adapted: Adapted, batch: PyTree
+) -> Adapted:
+    model, mask = Model(apply_fn, params), _batches.checked_mask(batch, None)
+
+    def loss(point: Adapted, example: PyTree) -> jax.Array:
+        log_p = jax.nn.log_softmax(_objectives.class_logits(model.logits(point, example)))
+        return -log_p[jnp.argmax(log_p)]
+
+    def part(examples: PyTree, keep: jax.Array) -> tuple[Adapted, None]:
+        grads = jax.vmap(jax.grad(loss), (None, 0))(adapted, examples)
+        return _clipping.weighted_sum(grads, jnp.full(keep.shape, 1 / mask.size), keep), None
+
+    return _batches.accumulate(part, optax.tree.zeros_like(adapted), batch, mask, microbatch_size)[0]

@@ -1,0 +1,56 @@
+"""Building an adapter from a method and one of its three forms."""
+
+from typing import Any
+
+import optax
+
+import dp_jax
+from accounting import _checks
+from dp_jax import _batches
+from tta_jax import _parameters
+from tta_jax._adapter import Adapter, Privacy, Rule
+from tta_jax._baseline import BaselineRule
+from tta_jax._methods import Method
+from tta_jax._model import ApplyFn
+from tta_jax._parameters import Selector
+from tta_jax._private import PrivateRule
+
+
+def adapter(
+    apply_fn: ApplyFn,
+    method: Method,
+    optimizer: optax.GradientTransformation,
+    *,
+    privacy: Privacy,
+    trainable: Selector | None = None,
+    window: int = 1,
+    microbatch_size: int | None = None,
+) -> Adapter:
+    """Builds test-time adaptation for any pure classifier (DP-TTA, arXiv 2606.01908).
+
+    Args:
+        apply_fn: `apply_fn(params, batch)` returns logits [B, K]; one logit means two classes. It is
+            called on one example at a time, so batch normalisation needs frozen statistics.
+        method: From `tent`, `eata`, `sar`, `deyo` or `come`.
+        optimizer: Receives the mean gradient, already clipped and noised. It holds no `private_mean`.
+        privacy: A `Gaussian` for the private form, a `ClipOnly` for the original method with clipping,
+            or None for the original method. Its `batch_size` divides the sum of a whole window.
+        trainable: Chooses parameters by their path, a tuple of strings. By default, the scales and
+            biases of normalisation layers.
+        window: How many batches are summed, at fixed parameters, before one update.
+        microbatch_size: How many examples pass through the model at once; by default, the whole batch.
+    """
+    if not isinstance(method, Method):
+        raise ValueError(f"method must come from a call such as tta_jax.tent(), got {method!r}")
+    if not isinstance(privacy, Privacy):
+        raise ValueError(f"privacy must be a dp_jax.Gaussian, a dp_jax.ClipOnly or None, got {privacy!r}")
+    _batches.check_microbatch_size(microbatch_size)
+    settings: dict[str, Any] = {
+        "method": method,
+        "optimizer": optimizer,
+        "privacy": privacy,
+        "select": lambda params: _parameters.select(params, trainable),
+        "microbatch_size": microbatch_size,
+    }
+    rule: Rule = PrivateRule(**settings) if isinstance(privacy, dp_jax.Gaussian) else BaselineRule(**settings)
+    return Adapter(privacy, apply_fn, rule, _checks.integer("window", window))

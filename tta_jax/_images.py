@@ -1,0 +1,107 @@
+"""Folders of images, read as batches of one fixed shape."""
+
+import collections
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from PIL import Image
+
+from _dp_io import terminal
+from dp_jax._host_random import HostRandom
+from tta_jax.models._classifier import Classifier
+
+_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+class Batch(NamedTuple):
+    paths: Sequence[Path]
+    pixels: np.ndarray  # [B, H, W, C]; B does not shrink at the end of the stream
+    readable: np.ndarray  # bool[B]; False for padding too
+
+
+def find(folder: Path) -> list[Path]:
+    """Every image under `folder`, sorted. A file counts by its name alone, whatever it holds."""
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"{folder} is not a folder of images" if folder.exists() else f"{folder} does not exist"
+        )
+    paths, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
+        # A folder that links reach twice is read once: twice would be a second use of its records.
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths += [Path(parent, name) for name in names if _is_image(name)]
+    if not paths:
+        raise ValueError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))})")
+    return sorted(paths)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _is_image(name: str) -> bool:
+    return not name.startswith(".") and Path(name).suffix.lower() in _SUFFIXES
+
+
+def shuffled(paths: Sequence[Path], insecure_seed: int | None) -> list[Path]:
+    """A secret, uniformly random order. In sorted order, one renamed file would shift every batch."""
+    return [paths[i] for i in HostRandom(insecure_seed).permutation(len(paths))]
+
+
+def copies(paths: Sequence[Path]) -> list[list[Path]]:
+    """The groups of files with equal bytes."""
+    groups = collections.defaultdict(list)
+    for path in paths:
+        if path.is_file() and os.access(path, os.R_OK) and path.stat().st_size:
+            with path.open("rb") as file:
+                groups[hashlib.file_digest(file, "sha256").digest()].append(path)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
+    try:
+        with Image.open(path) as image:
+            return classifier.preprocess(image)
+    except Exception as error:  # decoders raise many types, and one bad record must not end a private run
+        return error
+
+
+def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path) -> None:
+    if all(isinstance(_read(path, classifier), Exception) for path in paths):
+        raise ValueError(f"none of the {len(paths)} image files in {folder} can be read")
+
+
+def microbatch_size(classifier: Classifier) -> int:
+    """How many images to send through a model at once. A CPU is fastest with what fits its cache."""
+    if jax.default_backend() != "cpu":
+        return 64
+    return max(1, min(64, 2 * 224 * 224 // (classifier.input_shape[0] * classifier.input_shape[1])))
+
+
+def batches(
+    paths: Sequence[Path], classifier: Classifier, size: int, description: str, window: int = 1
+) -> Iterator[Batch]:
+    """Reads `paths` in order, then pads to a whole number of windows of `window` batches.
+
+    An unreadable image keeps its slot, so that no other image changes batch.
+    """
+    slots = math.ceil(len(paths) / (size * window)) * size * window
+    for start in terminal.progress(range(0, slots, size), description):
+        group = paths[start : start + size]
+        batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
+        for slot, path in enumerate(group):
+            if isinstance(pixels := _read(path, classifier), Exception):
+                terminal.warn(f"cannot read {path}: {pixels}")
+            else:
+                batch.pixels[slot], batch.readable[slot] = pixels, True
+        yield batch

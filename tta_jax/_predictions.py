@@ -1,0 +1,52 @@
+"""A model's predictions for a folder. They reveal the images, so they are for the operator alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from _dp_io import files
+from tta_jax import _images, _objectives
+from tta_jax.models._classifier import Classifier, load_classifier
+
+
+class Prediction(NamedTuple):
+    """One image's most likely class. For an unreadable image, all but `path` is None."""
+
+    path: str  # within the folder
+    class_index: int | None = None
+    label: str | None = None
+    confidence: float | None = None
+
+
+def from_logits(
+    batch: _images.Batch, logits: jax.Array, labels: Sequence[str], folder: Path
+) -> Iterator[Prediction]:
+    probabilities = np.asarray(_objectives.probabilities(logits))
+    for path, readable, p in zip(batch.paths, batch.readable, probabilities, strict=False):
+        name, best = path.relative_to(folder).as_posix(), int(p.argmax())
+        yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if readable else Prediction(name)
+
+
+def predict(classifier: Classifier, paths: Sequence[Path], folder: Path) -> list[Prediction]:
+    _images.require_readable(paths, classifier, folder)
+    apply, size = jax.jit(classifier.apply), _images.microbatch_size(classifier)
+    return [
+        prediction
+        for batch in _images.batches(paths, classifier, size, "Predicting")
+        for prediction in from_logits(
+            batch, apply(classifier.params, batch.pixels), classifier.labels, folder
+        )
+    ]
+
+
+def predict_folder(images: str | Path, *, model: str | Path) -> list[Prediction]:
+    """Classifies every image under a folder, in sorted order, without adapting."""
+    paths = _images.find(Path(images))
+    return predict(load_classifier(model), paths, Path(images))
+
+
+def write(path: Path, predictions: Iterable[Prediction]) -> None:
+    files.write_csv(path, Prediction._fields, predictions)

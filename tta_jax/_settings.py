@@ -1,0 +1,171 @@
+"""How a folder is to be adapted: checked before any slow work, then turned into an adapter."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import optax
+
+import dp_jax
+from _dp_io import terminal
+from _dp_io.privacy import PrivacyRecord
+from accounting import _checks
+from tta_jax import _default, _images, _methods, _step_size
+from tta_jax._adapter import Adapter, Privacy
+from tta_jax._fisher import fisher_information
+from tta_jax._forms import adapter
+from tta_jax.models._classifier import Classifier
+from tta_jax.models._common import early_norms
+
+METHODS: dict[str, Callable[..., _methods.Method]] = {
+    "tent": _methods.tent,
+    "eata": _methods.eata,
+    "sar": _methods.sar,
+    "deyo": _methods.deyo,
+    "come": _methods.come,
+    "deyo-come": lambda: _methods.deyo(come=True),
+}
+EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
+MAX_BATCH_SIZE = 4096
+
+_NOT_COVERED = (
+    "copies of an image, and several images of one person: each file is a separate record",
+    "the number of images",
+    "other runs on the same images, whose costs add to this one",
+    "whatever the source model had already learned, in training or in an earlier adaptation",
+    "predictions, scores, reports and warnings",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `dp-tta adapt`, under the same names. Either `epsilon` or `no_privacy` is required."""
+
+    epsilon: float | None = None
+    delta: float = 1e-6
+    no_privacy: bool = False
+    insecure_seed: int | None = None
+    method: str = "default"
+    balanced: bool = False
+    batch_size: int = 64
+    window: int | None = None
+    learning_rate: float | None = None
+    clip_norm: float | None = None
+    fisher_images: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.no_privacy == (self.epsilon is not None):
+            raise ValueError("give either --epsilon or, for a run without a guarantee, --no-privacy")
+        if self.method not in ("default", *METHODS):
+            raise ValueError(f"unknown method '{self.method}'; choose from default, {', '.join(METHODS)}")
+        if self.method == "default" and {self.window, self.learning_rate, self.clip_norm} != {None}:
+            raise ValueError(
+                "--window, --learning-rate and --clip-norm need a --method; the default sets its own"
+            )
+        if self.balanced and self.method != "default":
+            raise ValueError("--balanced applies to the default method only")
+        if self.fisher_images is not None and self.method != "eata":
+            raise ValueError("--fisher-images applies to --method eata only")
+        if _checks.integer("--batch-size", self.batch_size) > MAX_BATCH_SIZE:
+            raise ValueError(f"--batch-size must be at most {MAX_BATCH_SIZE}, got {self.batch_size}")
+        if self.window is not None:
+            _checks.integer("--window", self.window)
+        if self.learning_rate is not None:
+            _checks.positive("--learning-rate", self.learning_rate)
+        if self.insecure_seed is not None:
+            _checks.integer("--insecure-seed", self.insecure_seed, least=0)
+        _checks.probability("delta", self.delta)
+        self._privacy()
+
+    @property
+    def batches_per_update(self) -> int:
+        return self.window or math.ceil(_step_size.RECORDS_PER_UPDATE / self.batch_size)
+
+    def _privacy(self) -> Privacy:
+        sum_of: dict[str, Any] = {
+            "clip_norm": _step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm,
+            "batch_size": self.batch_size * self.batches_per_update,
+        }
+        if self.epsilon is None:
+            return None if self.clip_norm is None else dp_jax.ClipOnly(**sum_of)
+        gaussian = dp_jax.Gaussian.calibrate(self.epsilon, delta=self.delta, **sum_of)
+        return dataclasses.replace(gaussian, insecure_seed=self.insecure_seed)
+
+    def adapter_for(self, classifier: Classifier, records: int) -> Adapter:
+        privacy, microbatch_size = self._privacy(), _images.microbatch_size(classifier)
+        if self.method == "default":
+            noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
+            classes = len(classifier.labels)
+            if self.balanced and not _default.balances(noise, records, classes):
+                terminal.warn(
+                    f"--balanced has no effect on {records} images in {classes} classes at this epsilon"
+                )
+            return _default.build(
+                classifier.apply,
+                noise,
+                records,
+                classes,
+                self.balanced,
+                None,
+                microbatch_size,
+                self.insecure_seed,
+            )
+        if privacy is not None and self.learning_rate is None:
+            optimizer = _step_size.sgd(privacy, records)
+        else:
+            published = 0.001 * self.batch_size * self.batches_per_update / 64
+            optimizer = optax.sgd(self.learning_rate or published, _step_size.MOMENTUM)
+        return adapter(
+            classifier.apply,
+            self._method(classifier),
+            optimizer,
+            privacy=privacy,
+            trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
+            window=self.batches_per_update,
+            microbatch_size=microbatch_size,
+        )
+
+    def _method(self, classifier: Classifier) -> _methods.Method:
+        if self.fisher_images is None:
+            return METHODS[self.method]()
+        paths = _images.find(Path(self.fisher_images))
+        _images.require_readable(paths, classifier, Path(self.fisher_images))
+        # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
+        batches = _images.batches(_images.shuffled(paths, 0), classifier, 64, "Reading the public images")
+        fisher = fisher_information(
+            classifier.apply,
+            classifier.params,
+            (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
+            microbatch_size=_images.microbatch_size(classifier),
+        )
+        return _methods.eata(fisher=fisher)
+
+    def record(self, privacy: Privacy) -> PrivacyRecord:
+        """The guarantee, computed from the very mechanism that drew the noise."""
+        mechanism: dict[str, Any] = {"name": "none", "method": self.method}
+        epsilon = math.inf
+        if privacy is not None:
+            mechanism |= {
+                "name": "clip_only",
+                "clip_norm": privacy.clip_norm,
+                "batch_size": privacy.batch_size,
+            }
+        if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier:
+            epsilon = privacy.epsilon(delta=self.delta, adjacency="replace_one")
+            mechanism |= {
+                "name": "gaussian",
+                "noise_multiplier": privacy.noise_multiplier,
+                "correlation": privacy.correlation,
+                "seeded": privacy.insecure_seed is not None,
+            }
+        limits = _NOT_COVERED + (("the images given as --fisher-images",) if self.fisher_images else ())
+        return PrivacyRecord(
+            epsilon=epsilon,
+            delta=self.delta,
+            adjacency="replace_one",
+            unit="image",
+            mechanism=mechanism,
+            not_covered=limits if math.isfinite(epsilon) else ("everything: this run has no guarantee",),
+        )

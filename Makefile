@@ -17,8 +17,10 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-pretrained: $(VENV)/.has-test $(VENV)/.has-oracles
-	$(BIN)/pytest -m pretrained
+# In an environment of its own, because transformers holds back some of our dependencies.
+test-pretrained:
+	$(MAKE) VENV=$(VENV)-oracles $(VENV)-oracles/.has-oracles
+	$(VENV)-oracles/bin/pytest -m pretrained
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 WEIGHTS = "model.safetensors"
+
+
+class _LateBar(huggingface_hub.utils.tqdm):
+    """The Hub's progress bar, shown only once a download turns out to take time."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
 
 
 def locate(id_or_dir: str | Path, names: Sequence[str]) -> Path:
@@ -19,7 +28,9 @@ def locate(id_or_dir: str | Path, names: Sequence[str]) -> Path:
     if Path(id_or_dir).is_dir():
         return Path(id_or_dir)
     try:
-        return Path(huggingface_hub.snapshot_download(str(id_or_dir), allow_patterns=list(names)))
+        return Path(
+            huggingface_hub.snapshot_download(str(id_or_dir), allow_patterns=list(names), tqdm_class=_LateBar)
+        )
     except Exception as error:  # the Hub client's errors share no base class across its versions
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

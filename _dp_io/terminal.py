@@ -1,5 +1,6 @@
 """What the commands print: results on standard output, progress and mistakes on standard error."""
 
+import io
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,6 +31,8 @@ def new_app(summary: str) -> typer.Typer:
 
 def run(app: typer.Typer) -> None:
     """Runs a command group. A ValueError or OSError is a user's mistake: one message, status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not fail on a name that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (ValueError, OSError) as error:

@@ -33,11 +33,15 @@ def normal_from_words(words: jax.Array) -> jax.Array:
     return jnp.where(words[3] & 1, 1, -1) * ndtri(uniform / 2)
 
 
+def grid(deviation: float) -> float:
+    """The power of two at or just under 2^-10 of the noise's deviation."""
+    return 2.0 ** (math.floor(math.log2(deviation)) - 10)
+
+
 def snap(noisy: jax.Array, deviation: float) -> jax.Array:
-    """Rounds to the power-of-two grid just under 2^-10 of the noise's deviation.
+    """Rounds to the noise's `grid`.
 
     Which floats a noisy sum can take depends on the clean sum (Mironov, CCS 2012); the grid does not.
     """
-    grid = 2.0 ** (math.floor(math.log2(deviation)) - 10)
-    steps = jnp.round(noisy / grid)
-    return jnp.where(steps == 0, 0, steps * grid)  # -0.0 would carry one more bit
+    steps = jnp.round(noisy / grid(deviation))
+    return jnp.where(steps == 0, 0, steps * grid(deviation))  # -0.0 would carry one more bit

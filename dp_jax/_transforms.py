@@ -68,7 +68,7 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
         total, unravel = ravel_pytree(_total(grads, state.shapes, gaussian.clip_norm))
         key, noise = _noise.normal(state.key, total.size)
         next_state = state.replace(key=key)
-        if gaussian.correlation:
+        if state.last_noise is not None:
             next_state = next_state.replace(last_noise=noise)
             noise = (noise - gaussian.correlation * state.last_noise) / math.sqrt(1 - gaussian.correlation**2)
         if deviation:

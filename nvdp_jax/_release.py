@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from accounting import _checks
+from dp_jax import _noise
 from dp_jax._host_random import HostRandom
 from nvdp_jax import _cap
 from nvdp_jax._bounds import LEAST, Bounds, Cap
@@ -62,20 +63,15 @@ def _release_box(random: HostRandom, posterior: Posterior, bounds: Bounds) -> Sa
     # exp(log(x)) can round to just outside a range, so the ranges are imposed again.
     std = np.clip(np.exp(log_std), *bounds.std)
     noisy = np.asarray(mean) * _INSIDE + std * random.normal(mean.shape)
-    z = jnp.asarray(_snap(noisy, _grid(bounds.std[0])), jnp.float32)
+    z = jnp.asarray(_snap(noisy, _noise.grid(bounds.std[0])), jnp.float32)
     if bounds.alpha is None or log_alpha is None:
         return Sample(z)
     low, high = bounds.alpha
     log_gamma = random.log_gamma(np.clip(np.exp(log_alpha), max(low, LEAST), high))
     # Only the ratios are rounded, since the variates' total would reveal more than pi does.
     log_ratio = log_gamma - log_gamma.max(axis=-1, keepdims=True)
-    log_ratio = _snap(log_ratio, _grid(min(math.sqrt(special.polygamma(1, high)), 1.0)))
+    log_ratio = _snap(log_ratio, _noise.grid(min(math.sqrt(special.polygamma(1, high)), 1.0)))
     return Sample(z, jnp.asarray(special.log_softmax(log_ratio, axis=-1), jnp.float32))
-
-
-def _grid(deviation: float) -> float:
-    """The power of two at or just below 2^-10 of the noise's least deviation."""
-    return 2.0 ** (math.floor(math.log2(deviation)) - 10)
 
 
 def _snap(values: np.ndarray, grid: float) -> np.ndarray:

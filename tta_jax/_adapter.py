@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Protocol
 
 import jax
@@ -60,9 +61,7 @@ class Adapter:
     """Pure functions that adapt a model along a stream. Make one with `adapter` or `default_adapter`.
 
     Attributes:
-        privacy: The mechanism. For a `Gaussian`, `privacy.epsilon(delta=...)` covers every model along
-            the stream, provided that each record enters one step and each state is used once. A stream
-            has fixed positions, so its adjacency is "replace_one" or "zero_out", never "add_remove".
+        privacy: The mechanism through which data reaches the model, if there is one.
     """
 
     privacy: Privacy
@@ -70,6 +69,16 @@ class Adapter:
     _rule: Rule
     _window: int
     _window_in_records: bool = False  # masked slots count too; otherwise the window is in batches
+
+    def epsilon(self, *, delta: float) -> float:
+        """The guarantee for replacing one record, over every model along the stream; infinite if none.
+
+        It holds if each record enters one step and each state is used once. A stream has fixed positions,
+        so adding or removing a record, which shifts every later batch, is not what it covers.
+        """
+        if not isinstance(self.privacy, dp_jax.Gaussian):
+            return math.inf
+        return self.privacy.epsilon(delta=delta, adjacency="replace_one")
 
     def init(self, params: PyTree) -> AdapterState:
         """A state at the source model, with a new secret key."""

@@ -46,7 +46,8 @@ def adapt_folder(
     _warn_of_further_uses(paths, Path(model))
 
     adapter = chosen.adapter_for(classifier, len(paths))
-    state, step, online = adapter.init(classifier.params), jax.jit(adapter.step), []
+    state, step = adapter.init(classifier.params), jax.jit(adapter.step)
+    online: list[Prediction] = []
     stream = _images.shuffled(paths, chosen.insecure_seed)
     for batch in _images.batches(
         stream, classifier, chosen.batch_size, "Adapting", chosen.batches_per_update
@@ -54,7 +55,7 @@ def adapt_folder(
         state, logits = step(classifier.params, state, batch.pixels, batch.readable)
         online += _predictions.from_logits(batch, logits, classifier.labels, folder)
 
-    record = chosen.record(adapter.privacy)
+    record = chosen.record(adapter)
     with files.staged(out) as draft:
         classifier.save(adapter.merge(classifier.params, state), draft)
         record.write(draft)

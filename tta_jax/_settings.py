@@ -142,10 +142,10 @@ class Settings:
         )
         return _methods.eata(fisher=fisher)
 
-    def record(self, privacy: Privacy) -> PrivacyRecord:
+    def record(self, used: Adapter) -> PrivacyRecord:
         """The guarantee, computed from the very mechanism that drew the noise."""
         mechanism: dict[str, Any] = {"name": "none", "method": self.method}
-        epsilon = math.inf
+        privacy, epsilon = used.privacy, used.epsilon(delta=self.delta)
         if privacy is not None:
             mechanism |= {
                 "name": "clip_only",
@@ -153,7 +153,6 @@ class Settings:
                 "batch_size": privacy.batch_size,
             }
         if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier:
-            epsilon = privacy.epsilon(delta=self.delta, adjacency="replace_one")
             mechanism |= {
                 "name": "gaussian",
                 "noise_multiplier": privacy.noise_multiplier,

@@ -126,8 +126,8 @@ def test_every_method_reports_the_mechanism_that_it_uses(golden, method):
         Settings(method=method, no_privacy=True),
     )
     adapter = private.adapter_for(classifier, 10_000)
-    assert private.record(adapter.privacy).epsilon == adapter.privacy.epsilon(delta=1e-6) == pytest.approx(2)
-    assert not public.record(public.adapter_for(classifier, 10_000).privacy).private
+    assert private.record(adapter).epsilon == adapter.privacy.epsilon(delta=1e-6) == pytest.approx(2)
+    assert not public.record(public.adapter_for(classifier, 10_000)).private
     assert ("['final_norm']['scale']" in adapter.init(classifier.params).adapted) == (
         method not in ("sar", "deyo", "deyo-come")
     )

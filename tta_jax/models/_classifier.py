@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -51,7 +51,7 @@ class Classifier:
 
     def apply(self, params: PyTree, images: jax.Array | np.ndarray) -> jax.Array:
         """Logits [B, K] for preprocessed images [B, height, width, channels]."""
-        return self._blueprint.module.apply({"params": params}, images)
+        return cast(jax.Array, self._blueprint.module.apply({"params": params}, images))
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """One image, prepared as the checkpoint prescribes, as float32[height, width, channels]."""

@@ -117,30 +117,18 @@ class Settings:
         else:
             published = 0.001 * self.batch_size * self.batches_per_update / 64
             optimizer = optax.sgd(self.learning_rate or published, _step_size.MOMENTUM)
+        penalty = (
+            {"fisher": public_fisher(classifier, Path(self.fisher_images))} if self.fisher_images else {}
+        )
         return adapter(
             classifier.apply,
-            self._method(classifier),
+            METHODS[self.method](**penalty),
             optimizer,
             privacy=privacy,
             trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
             window=self.batches_per_update,
             microbatch_size=microbatch_size,
         )
-
-    def _method(self, classifier: Classifier) -> _methods.Method:
-        if self.fisher_images is None:
-            return METHODS[self.method]()
-        paths = _images.find(Path(self.fisher_images))
-        _images.require_readable(paths, classifier, Path(self.fisher_images))
-        # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
-        batches = _images.batches(_images.shuffled(paths, 0), classifier, 64, "Reading the public images")
-        fisher = fisher_information(
-            classifier.apply,
-            classifier.params,
-            (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
-            microbatch_size=_images.microbatch_size(classifier),
-        )
-        return _methods.eata(fisher=fisher)
 
     def record(self, used: Adapter) -> PrivacyRecord:
         """The guarantee, computed from the very mechanism that drew the noise."""
@@ -168,3 +156,16 @@ class Settings:
             mechanism=mechanism,
             not_covered=limits if math.isfinite(epsilon) else ("everything: this run has no guarantee",),
         )
+
+
+def public_fisher(classifier: Classifier, folder: Path) -> Any:
+    paths = _images.find(folder)
+    _images.require_readable(paths, classifier, folder)
+    # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
+    batches = _images.batches(_images.shuffled(paths, 0), classifier, 64, "Reading the public images")
+    return fisher_information(
+        classifier.apply,
+        classifier.params,
+        (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
+        microbatch_size=_images.microbatch_size(classifier),
+    )

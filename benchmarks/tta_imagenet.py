@@ -1,0 +1,160 @@
+"""The protocol of DP-TTA (arXiv 2606.01908) on ImageNet-C and ImageNet-R, with its settings. It resumes."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import tta_jax
+from _dp_io import terminal
+from tta_jax import _class_folders, _images
+from tta_jax._settings import public_fisher
+from tta_jax.models._classifier import Classifier
+
+import imagenet
+import tables
+from tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
+
+PAPERS_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
+FORMS = ("original", "clip-only", "20", "15", "10", "5", "1")
+# The authors' released settings: the original's rate, then (clip norm, rate) for each other form.
+PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "continual": {
+        "tent": (1e-4, (0.1, 0.5), (0.1, 0.1), (0.1, 0.05), (0.1, 0.05), (1, 0.001), (0.1, 0.005)),
+        "eata": (5e-4, (0.1, 0.5), (1, 0.01), (1, 0.005), (1, 0.005), (10, 1e-4), (0.1, 0.005)),
+        "sar": (0.005, (1, 0.1), (10, 5e-4), (10, 5e-4), (15, 1e-4), (15, 1e-4), (5, 1e-4)),
+        "deyo": (5e-4, (10, 0.01), (10, 5e-5), (10, 5e-5), (1, 5e-4), (0.1, 0.005), (0.1, 0.005)),
+        "deyo-come": (5e-4, (20, 0.01), (10, 0.001), (5, 0.001), (1, 0.005), (5, 0.001), (0.1, 0.005)),
+    },
+    "episodic": {
+        "tent": (0.001, (1, 0.1), (1, 0.05), (0.1, 0.5), (0.1, 0.1), (0.1, 0.1), (1, 0.001)),
+        "eata": (0.001, (30, 0.005), (10, 0.005), (0.1, 0.5), (0.1, 0.5), (0.1, 0.1), (0.1, 0.01)),
+        "sar": (0.005, (5, 0.05), (1, 0.05), (10, 0.001), (1, 0.01), (0.1, 0.1), (0.1, 0.01)),
+        "deyo": (0.001, (35, 0.005), (1, 0.01), (1, 0.01), (10, 0.001), (0.1, 0.1), (0.1, 0.001)),
+        "deyo-come": (0.001, (20, 0.01), (10, 0.005), (1, 0.05), (0.1, 0.1), (0.1, 0.1), (0.1, 0.01)),
+    },
+}
+# The paper gives no settings for its ablation, so these borrow Tent's and guess this threshold.
+NORM_THRESHOLD = 10.0
+
+app = terminal.new_app(__doc__)
+
+
+def preset(method: str, form: str, mode: str) -> Setting | None:
+    """The published setting, or None where a method has no such form."""
+    if method == "default":
+        return Setting(method, epsilon=float(form)) if form.isdecimal() else None
+    original, *clipped = PUBLISHED[mode][method]
+    if form in ABLATIONS and method != "tent":
+        return None
+    if form in ("original", "loss filter", "norm filter"):
+        return Setting(method, form, clip_norm=NORM_THRESHOLD, rate=original)
+    if form.isdecimal():
+        return Setting(method, "private", float(form), *clipped[FORMS.index(form) - 1])
+    return Setting(method, form, clip_norm=clipped[0][0], rate=clipped[0][1])
+
+
+def segment(
+    name: str, data: imagenet.Labelled, classifier: Classifier, seed: int, limit: int | None
+) -> Segment:
+    order = np.random.default_rng(seed).permutation(data.size)[:limit]
+
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in terminal.progress(range(0, len(order), BATCH), name):
+            images, labels = zip(*(data.read(int(i)) for i in order[start : start + BATCH]), strict=True)
+            yield np.stack([*map(classifier.preprocess, images)]), np.array(labels)
+
+    return Segment(f"{name}/{seed}", len(order), batches)
+
+
+def rendition_classes(data: imagenet.Labelled, wnids: Path | None) -> list[int]:
+    if wnids is not None:
+        return sorted(map(_class_folders.imagenet_wnids().index, wnids.read_text().split()))
+    classes = sorted({data.read(i)[1] for i in range(data.size)})
+    if len(classes) != 200:
+        raise ValueError(f"these images have {len(classes)} classes; list ImageNet-R's 200 in a --wnids file")
+    return classes
+
+
+def _require_among(chosen: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := set(chosen) - set(known):
+        raise ValueError(f"unknown choice '{min(unknown)}'; choose from {', '.join(known)}")
+
+
+@app.command()
+def main(
+    root: Annotated[Path, typer.Argument(help="The data's folder.")],
+    source: Annotated[str, typer.Option(help="official, tfds, or generated from wnid folders.")] = "official",
+    model: Annotated[str, typer.Option(help="A 1,000-class checkpoint.")] = PAPERS_MODEL,
+    shift: Annotated[
+        list[str] | None, typer.Option(help="A corruption, clean or imagenet_r; or all 15.")
+    ] = None,
+    method: Annotated[list[str] | None, typer.Option(help="A published one or default; or all.")] = None,
+    form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
+    episodic: Annotated[bool, typer.Option("--episodic", help="Reset before each shift.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Images for each shift.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each setting.")] = 1,
+    wnids: Annotated[
+        Path | None, typer.Option(help="ImageNet-R's classes, to cut from other photos.")
+    ] = None,
+    fisher_images: Annotated[Path | None, typer.Option(help="Clean images for the original EATA.")] = None,
+    out: Annotated[Path, typer.Option(help="For finished runs and plots.")] = Path("runs/tta_imagenet"),
+) -> None:
+    mode, shifts = "episodic" if episodic else "continual", shift or imagenet.CORRUPTIONS
+    methods, forms = method or [*PUBLISHED[mode], "default"], form or FORMS
+    _require_among([source], [*imagenet.SOURCES])
+    _require_among(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
+    _require_among(methods, [*PUBLISHED[mode], "default"])
+    _require_among(forms, FORMS + ABLATIONS)
+    if imagenet.RENDITIONS in shifts and len(shifts) > 1:
+        raise ValueError("imagenet_r has classes of its own, so it runs alone")
+    data = {name: imagenet.SOURCES[source](root, name) for name in shifts}
+    classes = list(range(1000))
+    if imagenet.RENDITIONS in data:
+        classes = rendition_classes(data[imagenet.RENDITIONS], wnids)
+        data = {name: imagenet.restricted(images, classes) for name, images in data.items()}
+    classifier = tta_jax.load_classifier(model)
+    if len(classifier.labels) != 1000:
+        raise ValueError(f"{model} has {len(classifier.labels)} classes, not ImageNet's 1,000")
+
+    # The authors' clipped and private EATA had no working penalty, and their settings assume that.
+    fisher = functools.cache(lambda: fisher_images and public_fisher(classifier, fisher_images))
+    identity = repr((str(root.resolve()), source, model, classes, fisher_images))
+    runner = Runner(
+        lambda params, images: classifier.apply(params, images)[:, np.array(classes)],
+        classifier.params,
+        len(classes),
+        out / hashlib.sha256(identity.encode()).hexdigest()[:12],
+        lambda setting: fisher() if (setting.method, setting.form) == ("eata", "original") else None,
+        _images.microbatch_size(classifier),
+    )
+    streams = [
+        [segment(name, data[name], classifier, seed, limit) for name in shifts] for seed in range(seeds)
+    ]
+    if source == "generated":
+        print("These images come from your photos. They are NOT the official ImageNet-C or ImageNet-R.")
+    unadapted = [runner.run(Setting("unadapted"), stream) for stream in streams]
+    outcomes = {
+        (name, column): [runner.run(setting, stream, episodic=episodic) for stream in streams]
+        for name in methods
+        for column in forms
+        if (setting := preset(name, column, mode))
+    }
+    title = shifts[0] if len(shifts) == 1 else f"{len(shifts)} corruptions"
+    for part, half in {"whole": False, "second-half": True}.items():
+        baseline = float(np.mean([percent(run, second_half=half) for run in unadapted]))
+        table: dict[str, dict[str, list[float]]] = {}
+        for (name, column), runs in outcomes.items():
+            label = f"eps {column}" if column.isdecimal() else column
+            table.setdefault(name, {})[label] = [percent(run, second_half=half) for run in runs]
+        heading = f"{title}, {mode}, {part} (unadapted: {baseline:.1f})"
+        plot = out / f"{title.replace(' ', '-')}-{mode}-{part}.png"
+        tables.publish(heading, table, plot, unit="online accuracy, %", baseline=baseline)
+
+
+if __name__ == "__main__":
+    terminal.run(app)

@@ -50,7 +50,7 @@ def accumulate(
 
     def body(total: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
         partial, rows = fn(*part)
-        return jax.tree.map(jnp.add, total, partial), rows
+        return jax.tree.map(lambda t, p: t + p.astype(t.dtype), total, partial), rows
 
     # Microbatches are taken by stride, so each of them spans all the shards of a sharded batch.
     parts = jax.tree.map(

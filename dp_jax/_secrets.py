@@ -8,6 +8,9 @@ from flax import struct
 
 PyTree = Any
 
+# Every field that holds a secret has one of these names, by which a flattened copy is recognised.
+_SECRET_FIELDS = ("secret_noise_key", "secret_last_noise", "secret_window_sum")
+
 
 class Secret(struct.PyTreeNode):
     """A part of a state that would void the guarantee if it were saved or shown."""
@@ -27,7 +30,8 @@ def require_present(value: PyTree) -> None:
 def without_secrets(state: PyTree) -> PyTree:
     """A copy of a state that is safe to save: no key, no last noise, no unfinished window.
 
-    `state` is any pytree that holds our states. Updating from the copy raises until `reseed`.
+    `state` is any pytree that holds our states; one that was flattened into dictionaries is refused.
+    Updating from the copy raises until `reseed`.
     """
     return _map_secrets(lambda secret: secret.erased(), state)
 
@@ -44,4 +48,10 @@ def _map_secrets(fn: Callable[[Secret], Secret], state: PyTree) -> PyTree:
     def is_secret(node: Any) -> bool:
         return isinstance(node, Secret)
 
+    for keys, _ in jax.tree.leaves_with_path(state, is_leaf=is_secret):
+        if any(field in jax.tree_util.keystr(keys) for field in _SECRET_FIELDS):
+            raise ValueError(
+                f"{jax.tree_util.keystr(keys)} is a secret in a flattened state; call without_secrets before "
+                "nnx.state or to_state_dict, and reseed after restoring"
+            )
     return jax.tree.map(lambda node: fn(node) if is_secret(node) else node, state, is_leaf=is_secret)

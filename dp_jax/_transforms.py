@@ -22,19 +22,19 @@ class ClippedMeanState(struct.PyTreeNode):
 
 
 class PrivateMeanState(_secrets.Secret):
-    key: jax.Array | None = struct.field(repr=False)
-    last_noise: jax.Array | None = struct.field(repr=False)
+    secret_noise_key: jax.Array | None = struct.field(repr=False)
+    secret_last_noise: jax.Array | None = struct.field(repr=False)
     shapes: Shapes = struct.field(pytree_node=False)
     mechanism: Gaussian = struct.field(pytree_node=False)
 
     def erased(self) -> Self:
-        return self.replace(key=None, last_noise=None)
+        return self.replace(secret_noise_key=None, secret_last_noise=None)
 
     def renewed(self) -> Self:
         size = sum(map(math.prod, self.shapes))
         return self.replace(
-            key=_keys.fresh_key(self.mechanism.insecure_seed),
-            last_noise=jnp.zeros(size, jnp.float32) if self.mechanism.correlation else None,
+            secret_noise_key=_keys.fresh_key(self.mechanism.insecure_seed),
+            secret_last_noise=jnp.zeros(size, jnp.float32) if self.mechanism.correlation else None,
         )
 
 
@@ -57,20 +57,22 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
 
     def init(params: PyTree) -> PrivateMeanState:
         return PrivateMeanState(
-            key=None, last_noise=None, shapes=_shapes(params), mechanism=gaussian
+            secret_noise_key=None, secret_last_noise=None, shapes=_shapes(params), mechanism=gaussian
         ).renewed()
 
     def update(grads: PyTree, state: PrivateMeanState, params: PyTree = None) -> tuple[PyTree, Any]:
-        _secrets.require_present(state.key)
+        _secrets.require_present(state.secret_noise_key)
         if state.mechanism != gaussian:
             raise ValueError("this state was made for another mechanism; call this transform's init")
         # One flat draw for the whole tree: a key shared by tensors would give them equal noise.
         total, unravel = ravel_pytree(_total(grads, state.shapes, gaussian.clip_norm))
-        key, noise = _noise.normal(state.key, total.size)
-        next_state = state.replace(key=key)
-        if state.last_noise is not None:
-            next_state = next_state.replace(last_noise=noise)
-            noise = (noise - gaussian.correlation * state.last_noise) / math.sqrt(1 - gaussian.correlation**2)
+        key, noise = _noise.normal(state.secret_noise_key, total.size)
+        next_state = state.replace(secret_noise_key=key)
+        if state.secret_last_noise is not None:
+            next_state = next_state.replace(secret_last_noise=noise)
+            noise = (noise - gaussian.correlation * state.secret_last_noise) / math.sqrt(
+                1 - gaussian.correlation**2
+            )
         if deviation:
             total = _noise.snap(total + deviation * noise, deviation)
         return unravel(total / gaussian.batch_size), next_state
@@ -129,8 +131,8 @@ def _check_sum(clipped: ClippedSum, shapes: Shapes, clip_norm: float) -> None:
         )
     if _clipping.was_rescaled(clipped):
         raise ValueError(
-            "this ClippedSum was scaled or averaged after clipping; add sums only, and put private_mean "
-            "or clipped_mean first in the chain"
+            "this ClippedSum may have been scaled after clipping; combine sums only with "
+            "jax.tree.map(jnp.add, a, b), and put private_mean or clipped_mean first in the chain"
         )
     if _shapes(clipped.total) != shapes:
         raise ValueError(f"the ClippedSum has shapes {_shapes(clipped.total)}, but init saw {shapes}")

@@ -92,8 +92,8 @@ def _read_file(path: Path) -> Table:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from error
-    # Unlike str.splitlines, this does not end a line at a form feed or U+2028 inside a text.
-    lines = list(io.StringIO(text, newline=""))
+    # A form feed, U+2028 or lone carriage return inside a text must not make two rows of one.
+    lines = list(io.StringIO(text if "\n" in text else text.replace("\r", "\n"), newline="\n"))
     if suffix == ".csv":
         return _from_records(str(path), _csv_records(path, lines))
     if suffix == ".tsv":

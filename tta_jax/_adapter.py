@@ -1,7 +1,6 @@
 """The loop that every method shares: predict, add the batch to a window, update when it is full."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, Protocol
 
@@ -112,15 +111,17 @@ class Adapter:
         model = Model(self._apply_fn, params)
         mask = _batches.checked_mask(inputs, mask)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)
-        state = state.replace(memory=memory, batches=state.batches + 1)
-        if state.window is None:
-            return self._update(model, state, total), logits
-        size, update = (
-            mask.size if self._window_in_records else 1,
-            functools.partial(self._update, model, state),
-        )
-        window, next_state = state.window.add(total, size, self._window, update, state)
-        return next_state.replace(window=window), logits
+        total = optax.tree.cast_like(total, self._rule.zeros(state.adapted))
+        held = state.replace(memory=memory, batches=state.batches + 1)
+        if held.window is None:
+            return self._update(model, held, total), logits
+
+        def update(full: Window) -> AdapterState:
+            return self._update(model, held.replace(window=full), full.secret_window_sum)
+
+        size = mask.size if self._window_in_records else 1
+        window, state = held.window.add(total, size, self._window, update, held)
+        return state.replace(window=window), logits
 
     def _update(self, model: Model, state: AdapterState, total: PyTree) -> AdapterState:
         if not isinstance(self.privacy, dp_jax.Gaussian):

@@ -48,7 +48,8 @@ def default_adapter(
         epsilon: The guarantee for replacing one record, over all the models along the stream.
         delta: The probability allowed beyond that bound.
         records: The stream's length, which is public. It sets the step size; the guarantee holds for any
-            length, provided that no record is used twice.
+            length, provided that no record is used twice. Records that do not fill a last window of
+            `privacy.batch_size` are predicted but not learned from, unless masked slots follow.
         classes: The number of classes; 2 for a single logit.
         features_fn: Optional, and not called: the logits hold all that this adapter needs.
         balanced: Declares that all classes are about equally common in the stream. It skips the private
@@ -97,7 +98,7 @@ def build(
     else:
         optimizer, radius = _step_size.sgd(privacy, records), _step_size.radius(classes)
         rule = BoundedRule(method=tent(), optimizer=optimizer, privacy=privacy, radius=radius, **common)
-    return Adapter(privacy, apply_fn, rule, privacy.batch_size, _window_in_records=True)
+    return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

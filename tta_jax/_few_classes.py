@@ -31,11 +31,6 @@ class Parts(NamedTuple):
     evidence: Any
 
 
-class Memory(NamedTuple):
-    balance: _balance.Balance
-    slots: jax.Array  # in the current window, masked or not, so the count is public
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FewClassesRule:
     privacy: dp_jax.Gaussian
@@ -50,9 +45,9 @@ class FewClassesRule:
         shares = (0.4, 0.6, 0.0) if self.balanced else (0.2, 0.42, 0.38)
         return Parts(*(self.privacy.clip_norm * math.sqrt(share) for share in shares))
 
-    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, Memory]:
+    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, _balance.Balance]:
         adapted = self.select(params) | _parameters.head_bias(params, self.classes)
-        return adapted, optax.EmptyState(), Memory(_balance.start(self.classes), jnp.int32(0))
+        return adapted, optax.EmptyState(), _balance.start(self.classes)
 
     def zeros(self, adapted: Adapted) -> Parts:
         evidence = None if self.balanced else jnp.zeros((), jnp.float32)
@@ -61,7 +56,7 @@ class FewClassesRule:
     def gather(
         self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
-        balance, norms = state.memory.balance, self._norms
+        balance, norms = state.memory, self._norms
         bias = {name: state.adapted[name] for name in _parameters.head_bias(model.params, self.classes)}
         point = _devices.local_copy(state.adapted, (inputs, mask))
 
@@ -85,13 +80,14 @@ class FewClassesRule:
             return total, logits
 
         total, logits = _batches.accumulate(part, self.zeros(point), inputs, mask, self.microbatch_size)
-        return total, state.memory._replace(slots=state.memory.slots + mask.size), logits
+        return total, balance, logits
 
     def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:
         norms, window = self._norms, self.privacy.batch_size
-        mean = optax.tree.scale(window / state.memory.slots, mean)  # a window may be overfull
+        if state.window:  # it may be overfull; masked slots count too, so its size is public
+            mean = optax.tree.scale(window / state.window.filled, mean)
         noise = self.privacy.noise_multiplier * self.privacy.clip_norm / window
-        balance = _balance.step(state.memory.balance, mean.excess / norms.excess)
+        balance = _balance.step(state.memory, mean.excess / norms.excess)
         if self.balanced:
             sampling = 1 / math.sqrt(self.classes * window)
             balance = _balance.apply_as_declared(balance, math.hypot(noise / norms.excess, sampling))
@@ -108,4 +104,4 @@ class FewClassesRule:
         for name, source in bias.items():
             offset = balance.applied if source.size > 1 else jnp.diff(balance.applied)
             adapted[name] = source + offset
-        return state.replace(adapted=adapted, memory=Memory(balance, jnp.int32(0)))
+        return optax.tree.cast_like(state.replace(adapted=adapted, memory=balance), state)

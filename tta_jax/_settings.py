@@ -96,6 +96,7 @@ class Settings:
     def adapter_for(self, classifier: Classifier, records: int) -> Adapter:
         privacy, microbatch_size = self._privacy(), _images.microbatch_size(classifier)
         if self.method == "default":
+            slots = max(records, _step_size.RECORDS_PER_UPDATE)  # a shorter stream is padded
             noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
             classes = len(classifier.labels)
             if self.balanced and not _default.balances(noise, records, classes):
@@ -105,7 +106,7 @@ class Settings:
             return _default.build(
                 classifier.apply,
                 noise,
-                records,
+                slots,
                 classes,
                 self.balanced,
                 None,

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Window(_secrets.Secret):
     """The sum of the batches seen since the last update. It has no noise yet, so it is a secret."""
 
-    total: PyTree = struct.field(repr=False)
+    secret_window_sum: PyTree = struct.field(repr=False)
     filled: jax.Array
     layout: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]] = struct.field(pytree_node=False)
 
@@ -27,19 +27,21 @@ class Window(_secrets.Secret):
         return cls(None, jnp.zeros((), jnp.int32), layout).renewed()
 
     def erased(self) -> Self:
-        return self.replace(total=None)
+        return self.replace(secret_window_sum=None)
 
     def renewed(self) -> Self:
         structure, leaves = self.layout
         zeros = structure.unflatten(jnp.zeros(x.shape, x.dtype) for x in leaves)
-        return self.replace(total=zeros, filled=jnp.zeros_like(self.filled))
+        return self.replace(secret_window_sum=zeros, filled=jnp.zeros_like(self.filled))
 
     def add(
-        self, part: PyTree, size: int, length: int, update: Callable[[PyTree], T], held: T
+        self, part: PyTree, size: int, length: int, update: Callable[[Self], T], held: T
     ) -> tuple[Self, T]:
-        """Adds a batch of `size`. Returns the window, and `update(total)` if it is full, else `held`."""
-        _secrets.require_present(self.total)
-        grown = self.replace(total=jax.tree.map(jnp.add, self.total, part), filled=self.filled + size)
+        """Adds a batch of `size`. Returns the window, and `update(window)` if it is full, else `held`."""
+        _secrets.require_present(self.secret_window_sum)
+        grown = self.replace(
+            secret_window_sum=jax.tree.map(jnp.add, self.secret_window_sum, part), filled=self.filled + size
+        )
         return jax.lax.cond(
-            grown.filled >= length, lambda: (self.renewed(), update(grown.total)), lambda: (grown, held)
+            grown.filled >= length, lambda: (self.renewed(), update(grown)), lambda: (grown, held)
         )

@@ -74,3 +74,8 @@ def test_a_newer_or_damaged_privacy_record_is_refused(tmp_path, changes, cause):
     (tmp_path / "privacy.json").write_text(json.dumps(RECORD.to_dict() | changes))
     with pytest.raises(ValueError, match=cause):
         PrivacyRecord.read(tmp_path)
+
+
+def test_labels_made_of_signs_keep_their_spelling(tmp_path):
+    files.write_csv(tmp_path / "t.csv", ["label"], [["+"], ["-"], ["--"], ["--1"]])
+    assert (tmp_path / "t.csv").read_text().split() == ["label", "+", "-", "--", "'--1"]

@@ -47,4 +47,4 @@ def test_clipping_a_shard_of_the_parameters_is_refused():
 def test_init_works_under_a_mesh():
     tx = dp_jax.private_mean(dp_jax.Gaussian(clip_norm=0.5, noise_multiplier=1.0, batch_size=8))
     with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
-        assert not np.array_equal(tx.init(PARAMS).key, tx.init(PARAMS).key)
+        assert not np.array_equal(tx.init(PARAMS).secret_noise_key, tx.init(PARAMS).secret_noise_key)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from scipy import stats
 
 import dp_jax
@@ -122,7 +123,7 @@ def test_update_lowers_for_accelerators_without_leaving_the_device():
 def test_a_saved_state_holds_no_secret_and_needs_reseeding():
     tx = optax.chain(dp_jax.private_mean(dataclasses.replace(SECRET, correlation=0.5)), optax.trace(0.9))
     _, state = tx.update(nothing(SMALL), tx.init(SMALL))
-    assert str(int(state[0].key[0])) not in repr(state)
+    assert str(int(state[0].secret_noise_key[0])) not in repr(state)
     clean = dp_jax.without_secrets(state)
     (momentum,) = jax.tree.leaves(clean)
     np.testing.assert_array_equal(momentum, state[1].trace)
@@ -182,3 +183,12 @@ def test_mechanisms_cannot_be_swapped():
         dp_jax.clipped_mean(SECRET)
     with pytest.raises(ValueError, match="another mechanism"):
         dp_jax.private_mean(SECRET).update(nothing(SMALL), dp_jax.private_mean(SEEDED).init(SMALL))
+
+
+@pytest.mark.parametrize("change", [dp_jax.without_secrets, dp_jax.reseed])
+def test_a_flattened_state_is_refused_rather_than_left_with_its_key(change):
+    tx = optax.chain(dp_jax.private_mean(SECRET), optax.sgd(0.1))
+    optimizer = nnx.Optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)
+    for flattened in (nnx.state(optimizer), flax.serialization.to_state_dict(tx.init(SMALL))):
+        with pytest.raises(ValueError, match="flattened"):
+            change(flattened)

@@ -141,3 +141,11 @@ def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
     _labels.warn_of_slips(["good", "1"] * 2 + extra)
     (line,) = capsys.readouterr().err.splitlines()
     assert warning in line
+
+
+def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
+    (tmp_path / "t.tsv").write_bytes(b"sentence\r\ngood\r\nbad\rfilm\r\n")
+    assert _table.read(tmp_path / "t.tsv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
+    (tmp_path / "t.csv").write_bytes(b"sentence\ngood\nbad\rfilm\n")
+    with pytest.raises(ValueError, match="line 3"):
+        _table.read(tmp_path / "t.csv")

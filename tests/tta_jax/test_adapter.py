@@ -1,6 +1,8 @@
 import dataclasses
+import functools
 
 import flax.linen as nn
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,9 +90,11 @@ def test_reset_returns_to_the_source_but_never_rewinds_the_noise(tiny):
 def test_an_unfinished_window_is_a_secret(tiny):
     adapter = tent(tiny, SECRET, window=4)
     one, other = (run(adapter, tiny.params, tiny.images(1, 2, seed=seed))[0] for seed in (1, 2))
-    assert optax.tree.norm(one.window.total) > 0
+    assert optax.tree.norm(one.window.secret_window_sum) > 0
     assert_close(dp_jax.without_secrets(one), dp_jax.without_secrets(other), 0)
-    assert optax.tree.norm(adapter.reset(tiny.params, one).window.total) == 0
+    assert optax.tree.norm(adapter.reset(tiny.params, one).window.secret_window_sum) == 0
+    with pytest.raises(ValueError, match="flattened"):
+        dp_jax.without_secrets(flax.serialization.to_state_dict(one.window))
     with pytest.raises(ValueError, match="reseed"):
         jax.jit(adapter.step)(tiny.params, dp_jax.without_secrets(one), tiny.images(2))
     assert_close(dp_jax.reseed(dp_jax.without_secrets(one)).window, adapter.init(tiny.params).window, 0)
@@ -149,3 +153,28 @@ def test_mistakes_are_named(tiny):
         tent(tiny, SECRET, window=0)
     with pytest.raises(TypeError, match="privacy"):
         tta_jax.adapter(tiny.apply, tta_jax.tent(), optax.sgd(0.1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_rule_runs_with_64_bit_jax(tiny, dtype):
+    options = {"microbatch_size": 32}
+    methods = (tta_jax.sar(), tta_jax.eata(), tta_jax.deyo(grid=2))
+    with jax.enable_x64():
+        adapters = [
+            tta_jax.default_adapter(
+                tiny.apply, epsilon=9.0, delta=1e-6, records=records, classes=4, **options
+            )
+            for records in (100, 1000)
+        ]
+        adapters += [
+            tta_jax.adapter(
+                tiny.apply, method, optax.sgd(0.1, 0.9), privacy=privacy, window=window, **options
+            )
+            for method, privacy, window in zip(methods * 2, FORMS + FORMS[::-1], (1, 2) * 3, strict=True)
+        ]
+        for adapter in adapters:  # `scan` insists that a step keeps the state's types
+            stream = tiny.images(2, 64).astype(np.float64)
+            _, logits = jax.eval_shape(
+                functools.partial(run, adapter), optax.tree.cast(tiny.params, dtype), stream
+            )
+            assert (logits.shape, logits.dtype) == ((2, 64, 4), np.float64)

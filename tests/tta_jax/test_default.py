@@ -113,3 +113,9 @@ def test_a_wrong_number_of_classes_is_named(tiny):
     adapter = tta_jax.default_adapter(tiny.apply, epsilon=3.0, delta=1e-6, records=6400, classes=5)
     with pytest.raises(ValueError, match="classes=5, but the model has 4"):
         adapter.step(tiny.params, adapter.init(tiny.params), tiny.images(2))
+
+
+def test_a_stream_shorter_than_a_window_is_still_learned_from():
+    adapter, run = default(records=60)
+    state, _ = run(PARAMS, sample(EVEN, SHIFT, (3, 20))[0])
+    assert optax.tree.norm(optax.tree.sub(adapter.merge(PARAMS, state), PARAMS)) > 1e-3

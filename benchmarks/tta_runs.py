@@ -18,8 +18,10 @@ import dp_jax
 import tta_jax
 from _dp_io import checkpoints, files
 from dp_jax import _clipping
+from tta_jax import _parameters
 from tta_jax._adapter import Adapter
 from tta_jax._baseline import BaselineRule, Pass
+from tta_jax._methods import Method
 from tta_jax._settings import EARLY_LAYERS_ONLY, METHODS
 from tta_jax.models._common import early_norms
 
@@ -27,12 +29,15 @@ BATCH = 64
 DELTA = 1e-6
 # The paper's alternatives to per-example clipping, each applied to Tent.
 ABLATIONS = ("batch clipping", "loss filter", "norm filter")
+# Sound changes to private Tent, at the same epsilon.
+ADDITIONS = ("correlated noise", "window of 4", "anchoring", "safe filter")
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """`method` is "unadapted", "default", "balanced" or a published one, whose `form` is "original",
-    "clip-only", "private" or one of `ABLATIONS`. For the norm filter, `clip_norm` is the threshold."""
+    "clip-only", "private" or one of `ABLATIONS` or `ADDITIONS`.
+    For the norm filter, `clip_norm` is the threshold."""
 
     method: str
     form: str = "private"
@@ -56,6 +61,14 @@ class NormFilter(BaselineRule):
     def score(self, *arguments: Any) -> Pass:
         found = super().score(*arguments)
         return found._replace(keep=found.keep & (_clipping.squared_norms(found.grads) < self.threshold**2))
+
+
+class SafeFilter(Method):
+    """The entropy filter as a factor of 0 or 1 on one example's loss, which costs no privacy."""
+
+    def score(self, logits: jax.Array, shuffled_logits: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        value, keep = super().score(logits, shuffled_logits)
+        return jnp.where(keep, value, 0), keep
 
 
 @dataclasses.dataclass(eq=False)
@@ -137,9 +150,21 @@ class Runner:
             )
         method = tta_jax.eata(fisher=fisher) if setting.method == "eata" else METHODS[setting.method]()
         optimizer, privacy = optax.sgd(jnp.float32(rate), 0.9), None
-        sum_of: dict[str, Any] = {"clip_norm": setting.clip_norm, "batch_size": BATCH}
-        if setting.form == "private":
-            privacy = dp_jax.Gaussian.calibrate(setting.epsilon, delta=DELTA, **sum_of)
+        window = 4 if setting.form == "window of 4" else 1
+        sum_of: dict[str, Any] = {"clip_norm": setting.clip_norm, "batch_size": window * BATCH}
+        if math.isfinite(setting.epsilon):
+            correlation = 0.9 * (setting.form == "correlated noise")
+            privacy = dp_jax.Gaussian.calibrate(
+                setting.epsilon, delta=DELTA, correlation=correlation, **sum_of
+            )
+        if setting.form == "anchoring":
+            source = _parameters.select(self.params, None)
+            pull = functools.partial(
+                jax.tree.map, lambda start, step, now: step - 0.01 * (now + step - start), source
+            )
+            optimizer = optax.chain(optimizer, optax.stateless(pull))
+        elif setting.form == "safe filter":
+            method = SafeFilter(margin=0.4)
         elif setting.form == "batch clipping":
             optimizer = optax.chain(optax.clip_by_global_norm(setting.clip_norm), optimizer)
         elif setting.form == "loss filter":
@@ -150,6 +175,7 @@ class Runner:
             optimizer,
             privacy=dp_jax.ClipOnly(**sum_of) if setting.form == "clip-only" else privacy,
             trainable=early_norms(self.params) if setting.method in EARLY_LAYERS_ONLY else None,
+            window=window,
             microbatch_size=self.microbatch_size,
         )
         if setting.form == "norm filter":

@@ -16,7 +16,7 @@ from tta_jax._settings import METHODS
 
 import fashion
 import tables
-from tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
+from tta_runs import ABLATIONS, ADDITIONS, BATCH, Runner, Segment, Setting, percent
 
 LENGTH = 3200
 SEEDS = (0, 1, 2)
@@ -84,7 +84,7 @@ class Study:
             noise = [accounting.noise_multiplier(epsilon, delta=1e-6) for epsilon in (10, setting.epsilon)]
             return dataclasses.replace(setting, rate=rate * noise[0] / noise[1])
         stream = [self.segment("tune", shift, 0) for shift in TUNING_SHIFTS]
-        clipped = setting.form in ("clip-only", "private", "batch clipping")
+        clipped = setting.form in ("clip-only", "private", "batch clipping", *ADDITIONS)
         start = (0.1 if clipped else 0.003) / (1 if episodic else 3) / (3 if setting.epsilon == 1 else 1)
 
         def at(power: int) -> Setting:
@@ -162,11 +162,19 @@ def ablation_table(study: Study) -> None:
     study.publish("ablation", "ways to tame Tent's gradients", table)
 
 
+def additions_table(study: Study) -> None:
+    table = {}
+    for form in terminal.progress(("private", *ADDITIONS), "Additions"):
+        settings = {f"eps {epsilon}": Setting("tent", form, float(epsilon)) for epsilon in (10, 1)}
+        table[form] = {column: study.gains(setting, False, SEEDS[:1]) for column, setting in settings.items()}
+    study.publish("additions", "additions to private Tent, continual", table)
+
+
 @app.command()
 def main(
     model: Annotated[str, typer.Option(help="vit or convnext.")] = "vit",
     table: Annotated[
-        list[str] | None, typer.Option(help="default, episodic, continual, ablation; or all.")
+        list[str] | None, typer.Option(help="default, episodic, continual, ablation, additions.")
     ] = None,
     method: Annotated[list[str] | None, typer.Option(help="The published methods to run; or all.")] = None,
     data: Annotated[
@@ -179,6 +187,7 @@ def main(
         "episodic": lambda study: methods_table(study, method or [*METHODS], episodic=True),
         "continual": lambda study: methods_table(study, method or [*METHODS], episodic=False),
         "ablation": ablation_table,
+        "additions": additions_table,
     }
     if (
         unknown := ({model} - {*fashion.MODELS})

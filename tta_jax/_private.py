@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 import dp_jax
@@ -32,7 +31,6 @@ class PrivateRule:
     privacy: dp_jax.Gaussian
     select: Callable[[PyTree], Adapted]
     microbatch_size: int | None
-    filters: bool = False
 
     def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, PyTree]:
         adapted = self.select(params)
@@ -50,11 +48,9 @@ class PrivateRule:
         def loss(point: Adapted, slot: PyTree) -> tuple[jax.Array, jax.Array]:
             example, key = slot
             logits = model.logits(point, example)
-            value, keep = method.score(logits, model.shuffled_logits(point, example, key, method.grid))
-            if method.rho:  # SAR predicts, and filters a first time, where the parameters really are
-                logits = model.logits(state.adapted, example)
-                keep &= method.score(logits, None)[1]
-            return (jnp.where(keep, value, 0) if self.filters else value), logits
+            value, _ = method.score(logits, model.shuffled_logits(point, example, key, method.grid))
+            # SAR predicts where the parameters really are.
+            return value, model.logits(state.adapted, example) if method.rho else logits
 
         # This batch's own gradient would let one example move every other example's term.
         point = uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted

@@ -34,7 +34,7 @@ def all_differ(draws):
 
 def test_noise_has_the_accounted_scale_and_differs_between_tensors():
     noise = first_noise(SEEDED, PARAMS)
-    assert stats.kstest(np.r_[noise["a"], noise["b"]], "norm", args=(0, 3.0 * 0.5 / 4)).pvalue > 1e-3
+    assert stats.kstest(np.r_[noise["a"], noise["b"]], stats.norm(0, 3.0 * 0.5 / 4).cdf).pvalue > 1e-3
     assert abs(np.corrcoef(noise["a"], noise["b"])[0, 1]) < 0.03
 
 

@@ -33,3 +33,7 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)
+
+
+def seed(name: str, value: object) -> int | None:
+    return None if value is None else integer(name, value, least=0)

@@ -60,8 +60,7 @@ class Gaussian(_Clipping):
             _scale("noise_multiplier", self.noise_multiplier)
         if self.correlation >= 1:
             raise ValueError(f"correlation must be less than 1, got {self.correlation!r}")
-        if self.insecure_seed is not None:
-            _checks.integer("insecure_seed", self.insecure_seed, least=0)
+        _checks.seed("insecure_seed", self.insecure_seed)
 
     @classmethod
     def calibrate(

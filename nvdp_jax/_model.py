@@ -92,7 +92,7 @@ class Model:
         A row whose text is empty, missing or unreadable releases a fixed point under the same noise.
         `no_privacy` leaves out the noise and `insecure_seed` makes it repeatable; both void the guarantee.
         """
-        check_seed(insecure_seed)
+        _checks.seed("insecure_seed", insecure_seed)
         if not no_privacy and not self._mechanism.record().private:
             raise ValueError(
                 "this model has no privacy guarantee; train one with --release-epsilon, "
@@ -118,7 +118,7 @@ class Model:
         insecure_seed: int | None = None,
     ) -> Evaluation:
         """Scores the receiver on `draws` releases of the labelled rows of `data`. None of them is kept."""
-        check_seed(insecure_seed)
+        _checks.seed("insecure_seed", insecure_seed)
         draws = _checks.integer("draws", draws)
         table = _table.read(data)
         labels = self._labels(table, self.label_column if label_column is None else label_column)
@@ -230,11 +230,6 @@ class Model:
     def _draw(self, posterior: Posterior, no_privacy: bool, insecure_seed: int | None) -> Release:
         sample, privacy = self._mechanism.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
         return Release(sample=sample, privacy=privacy, model_id=self.receiver.model_id)
-
-
-def check_seed(insecure_seed: int | None) -> None:
-    if insecure_seed is not None:
-        _checks.integer("insecure_seed", insecure_seed, least=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -47,9 +47,7 @@ def release(posterior: Posterior, bounds_or_cap: Bounds | Cap, *, insecure_seed:
     if not isinstance(bounds_or_cap, Bounds | Cap):
         raise ValueError(f"expected a Bounds or a Cap, got {type(bounds_or_cap).__name__}")
     check_shapes(posterior, bounds_or_cap)
-    if insecure_seed is not None:
-        insecure_seed = _checks.integer("insecure_seed", insecure_seed, least=0)
-    random = HostRandom(insecure_seed)
+    random = HostRandom(_checks.seed("insecure_seed", insecure_seed))
     if isinstance(bounds_or_cap, Cap):
         mean = np.asarray(posterior.mean, np.float64)
         z = _cap.draw(random, mean, bounds_or_cap.epsilon / bounds_or_cap.slots)

@@ -9,7 +9,7 @@ import numpy as np
 from accounting import _checks
 from nvdp_jax import _labels, _optimise, _table
 from nvdp_jax._mechanism import Mechanism
-from nvdp_jax._model import Model, check_seed
+from nvdp_jax._model import Model
 from nvdp_jax._receiver import Receiver
 from nvdp_jax.encoders._text import TextEncoder
 
@@ -54,7 +54,7 @@ def train(
         _checks.positive("the release epsilon", release_epsilon)
     noise = Mechanism.calibrate(mechanism, release_epsilon, delta=delta, slots=slots, dim=dim)
     epochs = None if epochs is None else _checks.integer("epochs", epochs)
-    check_seed(insecure_seed)
+    _checks.seed("insecure_seed", insecure_seed)
 
     table = _table.read(data)
     text_columns = text_columns or table.usual_text_columns()

@@ -77,8 +77,9 @@ def _check_outputs(out: Path, for_operator: Sequence[Path]) -> None:
 
 
 def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
+    in_protected, in_public = set(protected), set(public)
     for group in _images.copies([*protected, *public]):
-        if set(group) & set(protected) and set(group) & set(public):
+        if in_protected.intersection(group) and in_public.intersection(group):
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
 
 

@@ -74,8 +74,7 @@ class Settings:
             _checks.integer("--window", self.window)
         if self.learning_rate is not None:
             _checks.positive("--learning-rate", self.learning_rate)
-        if self.insecure_seed is not None:
-            _checks.integer("--insecure-seed", self.insecure_seed, least=0)
+        _checks.seed("--insecure-seed", self.insecure_seed)
         _checks.probability("delta", self.delta)
         self._privacy()
 

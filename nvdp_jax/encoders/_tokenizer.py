@@ -1,35 +1,50 @@
 """Text to token ids, with padding and truncation set here, whatever the checkpoint stored."""
 
+import dataclasses
+import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import tokenizers
 
 from _dp_io import files
+from nvdp_jax.encoders._bert import Bert
+from nvdp_jax.encoders._inputs import Inputs, Item
 
-FILE_NAME = "tokenizer.json"
+_TOKENIZER, _SETTINGS = FILES = ("tokenizer.json", "tokenizer_config.json")
 _CHARACTERS_PER_TOKEN = 100  # far above real text; it bounds the work that one huge row can cause
 
 
-class Tokens(NamedTuple):
-    ids: list[int]
-    types: list[int]
-    cut: bool
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True, eq=False)
+class Tokens(Item):
+    ids: np.ndarray
+    types: np.ndarray
+    second_from: int
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, max_tokens: int, vocab_size: int) -> None:
-        path = folder / FILE_NAME
+    def __init__(self, folder: Path, network: Bert, *, max_tokens: int | None) -> None:
+        path = folder / _TOKENIZER
+        self.max_tokens = limit = min(max_tokens or network.max_tokens, network.max_tokens)
+        self._last_type = network.type_vocab_size - 1
         self._stored = files.read_json(path)
-        self._max_tokens = max_tokens
-        truncation = {"max_length": max_tokens, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+        self._settings = _portable_settings(folder / _SETTINGS)
         try:
-            self._whole, self._cutting = self._build(None), self._build(truncation)
+            self._whole = self._build(None)
+            special = len(self._whole.encode_batch([("", "")])[0].ids)
         except Exception as error:  # before version 1, tokenizers raises bare Exceptions
             raise ValueError(f"{path} is not a usable tokenizer: {error}") from error
-        if max(self._whole.get_vocab().values(), default=vocab_size) >= vocab_size:
-            raise ValueError(f"the tokens of {path} do not fit the encoder's vocabulary of {vocab_size}")
+        if max(self._whole.get_vocab().values(), default=network.vocab_size) >= network.vocab_size:
+            raise ValueError(
+                f"the tokens of {path} do not fit the encoder's vocabulary of {network.vocab_size}"
+            )
+        if limit <= special:
+            raise ValueError(f"max_tokens must be above the encoder's {special} special tokens, got {limit}")
+        truncation = {"max_length": limit, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+        self._cutting = self._build(truncation)
 
     def _build(self, truncation: dict[str, Any] | None) -> Any:
         # The JSON is the same in every version of tokenizers, while the methods changed in version 1.
@@ -37,14 +52,51 @@ class Tokenizer:
         built: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
         return built.compile() if hasattr(built, "compile") else built
 
-    def __call__(self, texts: tuple[str, ...]) -> Tokens:
-        """The unpadded tokens of one text or one pair, cut to the encoder's length."""
-        kept = tuple(text[: _CHARACTERS_PER_TOKEN * self._max_tokens] for text in texts)
+    def prepare(self, cells: tuple[str, ...]) -> Tokens | None:
+        """The unpadded tokens of one text or one pair, cut to `max_tokens`; None if a text is blank."""
+        if not all(text.strip() for text in cells):
+            return None
+        characters = _CHARACTERS_PER_TOKEN * self.max_tokens
+        kept = tuple(text[:characters].encode(errors="replace").decode() for text in cells)  # no surrogates
         batch = [kept[0] if len(kept) == 1 else kept]
         (encoding,) = self._whole.encode_batch(batch)
-        if too_long := len(encoding.ids) > self._max_tokens:
+        if too_long := len(encoding.ids) > self.max_tokens:
             (encoding,) = self._cutting.encode_batch(batch)
-        return Tokens(encoding.ids, encoding.type_ids, cut=too_long or kept != texts)
+        if not (ids := encoding.ids):
+            return None
+        return Tokens(
+            length=len(ids),
+            cut=too_long or any(len(text) > characters for text in cells),
+            key=hashlib.sha256(json.dumps(cells).encode()).digest(),
+            ids=np.array(ids, np.int32),
+            types=np.minimum(encoding.type_ids, self._last_type).astype(np.int8),
+            second_from=len(ids) if len(kept) == 1 else self._end_of_first(kept[0], ids),
+        )
+
+    def _end_of_first(self, first: str, pair: list[int]) -> int:
+        """The index after the separator that closes the first text. RoBERTa's segment ids do not tell."""
+        alone = self._whole.encode_batch([first])[0].ids
+        parted = (index for index, (a, b) in enumerate(zip(alone, pair, strict=False)) if a != b)
+        return next(parted, len(alone) - 1) + 1
+
+    def collate(self, items: Sequence[Tokens], mask: np.ndarray) -> Inputs:
+        second, ids, types = np.zeros_like(mask), np.zeros_like(mask, np.int32), np.zeros_like(mask, np.int32)
+        for row, item in enumerate(items):
+            ids[row, : item.length], types[row, : item.length] = item.ids, item.types
+            second[row, item.second_from : item.length] = True
+        return Inputs(mask, second, ids=ids, types=types)
 
     def write(self, folder: Path) -> None:
-        (folder / FILE_NAME).write_text(json.dumps(self._stored), encoding="utf-8")
+        (folder / _TOKENIZER).write_text(json.dumps(self._stored), encoding="utf-8")
+        if self._settings:
+            files.write_json(folder / _SETTINGS, self._settings)
+
+
+def _portable_settings(path: Path) -> dict[str, Any]:
+    """What transformers needs to build the same tokenizer, such as casing, and nothing that holds a path."""
+    stored = files.read_json(path) if path.is_file() else {}
+    return {
+        key: value
+        for key, value in stored.items()
+        if isinstance(value, int) or key == "tokenizer_class" or key.endswith("_token")
+    }

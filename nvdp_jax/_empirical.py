@@ -1,41 +1,50 @@
 """Empirical privacy figures, which hold only for the examples measured."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
 from accounting import _checks
 from nvdp_jax._bounds import check_order
-from nvdp_jax._divergence import divergence
-from nvdp_jax._posterior import Posterior, widen
+from nvdp_jax._posterior import Posterior, check_shapes
+from nvdp_jax._tiles import Rows, blocks
 
-_BLOCK_PAIRS = 256
-_BLOCK_TERMS = 2**21
 # order - 1 for the Bayesian epsilon, in steps of a fifth. It includes order 2.
 _EXCESSES = 2.0 ** (np.arange(-56, 57) / 4)
-
-# (row, other rows, order - 1) -> the larger direction of the divergence between the row and each other one.
-Compare = Callable[[int, np.ndarray, float], np.ndarray]
 
 
 class Empirical(NamedTuple):
     """Figures for the examples measured. They say nothing about other inputs.
 
     Attributes:
-        order: The Rényi order of `max_divergence`.
+        order: The Rényi order of `max_divergence` and `infinite_pairs`.
         max_divergence: The greatest divergence over all pairs of rows, in both directions.
         bayesian_epsilon: The epsilon of one release for the worst row, against another row drawn at random.
+            It is taken at the best order, so it may be finite although `max_divergence` is not.
+        infinite_pairs: The share of the pairs for which either direction is infinite.
+        pairs: How many unordered pairs were compared.
     """
 
     order: float
     max_divergence: float
     bayesian_epsilon: float
+    infinite_pairs: float
+    pairs: int
+
+
+class _Sweep(NamedTuple):
+    """What all pairs of one group show at one order."""
+
+    greatest: float
+    infinite: int
+    epsilon: float
+    worst_row: int
+    farthest_row: int
 
 
 def measure(posterior: Posterior, *, order: float, delta: float) -> Empirical:
@@ -45,79 +54,96 @@ def measure(posterior: Posterior, *, order: float, delta: float) -> Empirical:
 
         min over L of  max over x of  [ln mean over x' != x of exp((L - 1) S(x, x')) - ln delta] / (L - 1)
 
-    for `order` and a grid of other orders. No pair is skipped: an infinite one makes the figures infinite.
-    Time grows as N^2 K d, and pairs are visited in blocks, so extra memory is a few numbers a row.
+    for `order` and a grid of other orders. No pair is skipped, and a row with a NaN is infinitely far from
+    all others. Time grows as N^2 K d. Pairs are visited in tiles, so extra memory is a few numbers a row.
 
     Raises:
         ValueError: If there are fewer than two rows.
     """
+    return measure_groups([posterior], order=order, delta=delta)
+
+
+def measure_groups(posteriors: Sequence[Posterior], *, order: float, delta: float) -> Empirical:
+    """`measure` over the pairs within each of one or more posteriors. One order serves all of them."""
     order, delta = check_order(order), _checks.probability("delta", delta)
-    posterior = widen(posterior)
-    if posterior.mean.ndim != 3 or (rows := len(posterior.mean)) < 2:
-        raise ValueError(
-            f"measure needs a posterior[N, K, d] of two rows or more, got {posterior.mean.shape}"
-        )
-    compare = _comparer(posterior)
-    every_row = functools.cache(functools.partial(sweep, compare, rows, delta))
-
-    @functools.cache
-    def one_row(row: int, excess: float) -> float:
-        larger = compare(row, np.delete(np.arange(rows), row), excess)
-        return float(_epsilon(special.logsumexp(excess * larger), rows, delta, excess))
-
-    # A sweep is dear, so the order is chosen on the worst rows found so far. Once a sweep at that order finds
-    # no worse row, no other order of the grid can do better.
-    greatest, best, worst = every_row(order - 1)
-    suspects: set[int] = set()
-    while worst not in suspects:
-        suspects.add(worst)
-        excess = _bottom_of_valley(lambda excess: max(one_row(row, excess) for row in suspects), _EXCESSES)
-        _, epsilon, worst = every_row(excess)
-        best = min(best, epsilon)
-    return Empirical(order, greatest, best)
-
-
-def sweep(compare: Compare, rows: int, delta: float, excess: float) -> tuple[float, float, int]:
-    """Over all pairs at one order: the greatest divergence, the Bayesian epsilon, and its worst row."""
-    greatest, log_sums = 0.0, np.full(rows, -np.inf)
-    for row in range(rows - 1):
-        larger = compare(row, np.arange(row + 1, rows), excess)
-        greatest = max(greatest, float(larger.max()))
-        if greatest == math.inf:
-            return math.inf, math.inf, row
-        log_sums[row] = np.logaddexp.reduce(excess * larger, initial=log_sums[row])
-        log_sums[row + 1 :] = np.logaddexp(log_sums[row + 1 :], excess * larger)
-    worst = int(np.argmax(log_sums))
-    return greatest, _epsilon(float(log_sums[worst]), rows, delta, excess), worst
-
-
-def _epsilon(log_sum: float, rows: int, delta: float, excess: float) -> float:
-    return (log_sum - math.log(rows - 1) - math.log(delta)) / excess
-
-
-def _comparer(posterior: Posterior) -> Compare:
-    rows, slots, dim = posterior.mean.shape
-    size = max(1, min(rows, _BLOCK_PAIRS, _BLOCK_TERMS // (slots * dim)))
-    # Fields that every row shares are kept as one row, which spares most of the work for a fixed box.
-    compact = jax.tree.map(lambda field: field[:1] if (field == field[0]).all() else field, posterior)
-
-    def compare(row: int, others: np.ndarray, excess: float) -> np.ndarray:
-        # Repeats fill the last block, so that one compiled program serves all.
-        blocks = np.resize(others, (math.ceil(len(others) / size), size))
-        results = [np.asarray(_larger_direction(compact, row, block, excess)) for block in blocks]
-        return np.concatenate(results, dtype=np.float64)[: len(others)]
-
-    return compare
-
-
-@jax.jit
-def _larger_direction(posterior: Posterior, row: int, others: jax.Array, excess: float) -> jax.Array:
-    pairs = jnp.stack([jnp.full_like(others, row), others])
-    p, q = (
-        jax.tree.map(lambda field, index=index: field if len(field) == 1 else field[index], posterior)
-        for index in (pairs, pairs[::-1])
+    for posterior in posteriors:
+        check_shapes(posterior)
+        if len(shape := posterior.mean.shape) != 3 or shape[0] < 2:
+            raise ValueError(f"measure needs a posterior[N, K, d] of two rows or more, got {shape}")
+    groups = [Rows(posterior) for posterior in posteriors]
+    sweeps = {group: _sweep(group, order - 1, delta) for group in groups}
+    pairs = sum(math.comb(len(group), 2) for group in groups)
+    return Empirical(
+        order=order,
+        max_divergence=max(sweep.greatest for sweep in sweeps.values()),
+        bayesian_epsilon=_least_epsilon(sweeps, delta),
+        infinite_pairs=sum(sweep.infinite for sweep in sweeps.values()) / pairs,
+        pairs=pairs,
     )
-    return jnp.broadcast_to(divergence(p, q, excess), pairs.shape).max(axis=0)
+
+
+def _least_epsilon(first: dict[Rows, _Sweep], delta: float) -> float:
+    """The least Bayesian epsilon over the grid of orders and the order of the `first` sweeps.
+
+    A sweep is dear, so the order is chosen on a few suspects, whose epsilon is a lower bound at every order.
+    Once a sweep at that order finds no worse row, no other order of the grid can do better.
+    """
+    of_row = functools.cache(functools.partial(_row_epsilon, delta=delta))
+    sweep = functools.cache(functools.partial(_sweep, delta=delta))
+
+    def lower_bound(excess: float) -> float:
+        return max(of_row(group, row, excess) for group, row in suspects)
+
+    # At high orders the worst row is usually in the farthest pair, or else the first to turn infinite.
+    farthest = max(first, key=lambda group: first[group].greatest)
+    poles = {group: group.nearest_a_pole() for group in first}
+    widest = max(poles, key=poles.__getitem__)
+    suspects = {(farthest, first[farthest].farthest_row), (widest, poles[widest][1])}
+    best, sweeps = math.inf, first
+    while True:
+        group = max(sweeps, key=lambda group: sweeps[group].epsilon)
+        best, worst = min(best, sweeps[group].epsilon), (group, sweeps[group].worst_row)
+        if sweeps is not first and worst in suspects:
+            return best
+        suspects.add(worst)
+        excess = _bottom_of_valley(lower_bound, _EXCESSES)
+        if lower_bound(excess) >= best:
+            return best
+        sweeps = {group: sweep(group, excess) for group in first}
+
+
+def _sweep(rows: Rows, excess: float, delta: float) -> _Sweep:
+    infinite, greatest, log_sums = 0, np.zeros(len(rows)), np.full(len(rows), -np.inf)
+    for these, those in itertools.combinations_with_replacement(blocks(len(rows), rows.side), 2):
+        larger = rows.larger(these, those, excess)
+        if these == those:
+            larger[np.tril_indices(len(larger))] = -np.inf
+        greatest[these] = np.maximum(greatest[these], larger.max(axis=1))
+        peak = float(larger.max())
+        if peak == math.inf:
+            infinite += int(np.count_nonzero(larger == np.inf))
+        elif peak >= 0:
+            # One shift serves the whole tile: what underflows is nothing beside the worst row's sum.
+            with np.errstate(all="ignore"):
+                moments = np.exp(excess * (larger - peak))
+                for part, axis in ((these, 1), (those, 0)):
+                    log_sums[part] = np.logaddexp(log_sums[part], np.log(moments.sum(axis)) + excess * peak)
+    farthest, worst = int(greatest.argmax()), int(log_sums.argmax())
+    if infinite:
+        return _Sweep(math.inf, infinite, math.inf, farthest, farthest)
+    epsilon = _epsilon(float(log_sums[worst]), len(rows), excess, delta)
+    return _Sweep(float(greatest[farthest]), 0, epsilon, worst, farthest)
+
+
+def _row_epsilon(rows: Rows, row: int, excess: float, delta: float) -> float:
+    # With one row on this side, a tile has room for more on the other.
+    tiles = [rows.larger(slice(row, row + 1), those, excess)[0] for those in blocks(len(rows), 8 * rows.side)]
+    log_sum = special.logsumexp(excess * np.delete(np.concatenate(tiles), row))
+    return _epsilon(float(log_sum), len(rows), excess, delta)
+
+
+def _epsilon(log_sum: float, rows: int, excess: float, delta: float) -> float:
+    return (log_sum - math.log(rows - 1) - math.log(delta)) / excess
 
 
 def _bottom_of_valley(value: Callable[[float], float], grid: np.ndarray) -> float:

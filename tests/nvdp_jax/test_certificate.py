@@ -1,13 +1,17 @@
 import dataclasses
+import itertools
 import math
 from fractions import Fraction
 
 import mpmath
 import numpy as np
 import pytest
+from scipy import optimize
 
+from nvdp_jax import _tiles
 from nvdp_jax._bounds import Bounds, Cap, published_bounds
 from nvdp_jax._certificate import calibrate_bounds, certified_epsilon, renyi_bound, renyi_epsilon
+from nvdp_jax._posterior import Posterior, clip_with
 
 DELTA = 1e-5
 BOX = Bounds(slots=4, dim=8, mean_norm=0.5, std=(1, 1.1), alpha=(0.8, 1))
@@ -89,6 +93,77 @@ def test_the_bound_rounds_up_for_narrow_ranges_and_next_to_its_pole():
         order = 1 + rng.choice([1 - gap, 1 + gap, gap**0.5]) / (max(wider_std**2, wider_alpha) - 1)
         with mpmath.workdps(60):
             assert renyi_bound(bounds, order) >= exact_bound(bounds, order)
+
+
+def divergences(box, order, p, q):
+    """Exact, between all of two sets of points of the cube [-1, 1]^(K (2 d + 1)), which covers the box."""
+
+    def in_box(points):
+        mean, std, alpha = np.split(points.reshape(len(points), box.slots, -1), [box.dim, -1], axis=-1)
+        log_std = np.interp(std, (-1, 1), np.log(box.std))
+        log_alpha = np.interp(alpha[..., 0], (-1, 1), np.log(box.alpha or (1, 1)))
+        clipped = clip_with(np, Posterior(box.mean_norm * mean, log_std, log_alpha), box)
+        return [field.reshape(len(points), -1) for field in clipped if field is not None]
+
+    p, q = in_box(p), in_box(q)
+    total = _tiles.gaussian(*p[:2], *q[:2], order - 1).exact()
+    return total + _tiles.dirichlet(p[2], q[2], order - 1).exact() if box.alpha else total
+
+
+def greatest_at_corners(box, order, rng):
+    corners = np.array(list(itertools.product([-1.0, 1.0], repeat=2 * box.dim + 1)))
+    # Each corner of a slot in all slots at once, then mixtures.
+    points = np.concatenate(
+        [np.tile(corners, box.slots), rng.choice([-1, 1], (32, box.slots * len(corners.T)))]
+    )
+    return divergences(box, order, points, points).max()
+
+
+def greatest_by_ascent(box, order, rng):
+    size = box.slots * (2 * box.dim + 1)
+
+    def loss(pair):
+        # Steps point inwards, since outside the cube nothing changes.
+        steps = np.where(pair > 0, -1e-6, 1e-6).reshape(2, size)
+        p, q = (x + np.vstack([0 * x, np.diag(h)]) for x, h in zip(pair.reshape(2, size), steps, strict=True))
+        values = np.array([divergences(box, order, p, q[:1])[:, 0], divergences(box, order, p[:1], q)[0]])
+        return -values[0, 0], -((values[:, 1:] - values[:, :1]) / steps).ravel()
+
+    # D is 0 where p = q, so an ascent keeps each coordinate's sign of p - q. Starts differ in those signs.
+    signs = np.tile([1] * 2 * box.dim + [-1], box.slots), rng.choice([-1, 1], size)
+    starts = (np.concatenate([sign, -sign]) * rng.uniform(0.1, 0.5, 2 * size) for sign in signs)
+    options = {"jac": True, "bounds": [(-1, 1)] * 2 * size, "options": {"maxiter": 15}}
+    return max(-optimize.minimize(loss, start, **options).fun for start in starts)
+
+
+@pytest.mark.parametrize("search", [greatest_at_corners, greatest_by_ascent])
+@pytest.mark.parametrize("slots", [1, 2, 3, 6])
+@pytest.mark.parametrize("kind", ["gaussian", "nvib without weights", "nvib"])
+def test_a_search_of_the_box_nears_the_bound_and_never_passes_it(kind, slots, search):
+    rng = np.random.default_rng([slots, len(kind)])
+    std, alpha = 10 ** rng.uniform(-1, 1, 2)
+    wider_std, wider_alpha = rng.uniform(1.05, 2, 2)
+    box = Bounds(
+        slots=slots,
+        dim=2,
+        mean_norm=std * rng.uniform(0.2, 1),
+        std=(std, std if kind == "gaussian" else std * wider_std),
+        alpha=(alpha, alpha * wider_alpha) if kind == "nvib" else None,
+    )
+    order = 1 + rng.uniform(0.05, 0.95) / (max(wider_std**2, wider_alpha) - 1)
+    # The Gaussian part is attained, so a bound that is 0.1% too low there fails.
+    attained = renyi_bound(dataclasses.replace(box, alpha=None), order)
+    assert 0.999 * attained < search(box, order, rng) <= renyi_bound(box, order) * (1 + 1e-12)
+
+
+@pytest.mark.parametrize("search", [greatest_at_corners, greatest_by_ascent])
+@pytest.mark.parametrize(
+    ("slots", "low", "reached"), [(2, 0.05, 0.5), (3, 2, 0.3), (6, 0.5, 0.7), (40, 0.01, 0.97)]
+)
+def test_a_search_of_the_weights_alone(slots, low, reached, search):
+    """The bound leaves out the totals' term, so it is nearly attained only by many small pseudo-counts."""
+    box = Bounds(slots=slots, dim=1, mean_norm=0, alpha=(low, 1.8 * low))
+    assert reached < search(box, 2, np.random.default_rng(slots)) / renyi_bound(box, 2) <= 1
 
 
 @pytest.mark.parametrize("mean_norm", [1e-3, 0.5, 6, 500])

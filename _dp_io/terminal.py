@@ -1,5 +1,6 @@
 """What the commands print: results on standard output, progress and mistakes on standard error."""
 
+import contextlib
 import io
 import math
 import sys
@@ -59,6 +60,13 @@ def progress(items: Iterable[T], description: str, *, total: int | None = None) 
         speed_estimate_period=600,  # one item can be a minute of work
     ) as bar:
         yield from bar.track(items, total=total, description=description)
+
+
+@contextlib.contextmanager
+def busy(description: str) -> Iterator[None]:
+    """Shows that one long piece of work is under way."""
+    for _ in progress([None], description):
+        yield
 
 
 def rounded_up(value: float, digits: int = 6) -> str:

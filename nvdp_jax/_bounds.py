@@ -8,6 +8,8 @@ from nvdp_jax import _cap
 
 Range = tuple[float, float]
 
+PAPERS_ORDER = 1.1
+
 # Within these limits a value and its square fit in float32.
 LEAST, MOST = 1e-15, 1e15
 # The rounding error of the Gamma sampler's acceptance test grows with alpha.
@@ -72,7 +74,13 @@ class Cap:
 
 
 def published_bounds(
-    *, slots: int, dim: int, mean_norm: float, alpha_max: float, alpha_min: float = 0.0, order: float = 1.1
+    *,
+    slots: int,
+    dim: int,
+    mean_norm: float,
+    alpha_max: float,
+    alpha_min: float = 0.0,
+    order: float = PAPERS_ORDER,
 ) -> Bounds:
     """The clipping rules of arXiv 2603.09583. Their certified epsilon is infinite.
 

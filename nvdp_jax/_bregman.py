@@ -37,13 +37,16 @@ def dirichlet(log_alpha: jax.Array, t: jax.Array, present: jax.Array) -> jax.Arr
     masked = jnp.where(present, log_alpha, -jnp.inf)
     log_total = jax.nn.logsumexp(masked, axis=0)
     log_share = masked - log_total
-    growth = jnp.sum(jnp.exp(log_share) * jnp.expm1(t), axis=0)
+    # Changes are taken from the largest slot's, or its huge count would multiply a rounding error.
+    largest = jnp.max(jnp.where(masked == masked.max(axis=0), t, -jnp.inf), axis=0)
+    u = jnp.where(present, t - largest, 0.0)
+    growth = jnp.sum(jnp.exp(log_share) * jnp.expm1(u), axis=0)
     near = growth > -0.5
-    total_t = jnp.where(
-        near, jnp.log1p(jnp.where(near, growth, 0.0)), jax.nn.logsumexp(log_share + t, axis=0)
+    total_u = jnp.where(
+        near, jnp.log1p(jnp.where(near, growth, 0.0)), jax.nn.logsumexp(log_share + u, axis=0)
     )
-    slots = jnp.exp(log_alpha + t) * exp_gap(total_t - t) + lgamma_rest(log_alpha, t)
-    return jnp.sum(jnp.where(present, slots, 0.0), axis=0) - lgamma_rest(log_total, total_t)
+    slots = jnp.exp(log_alpha + t) * exp_gap(total_u - u) + lgamma_rest(log_alpha, t)
+    return jnp.sum(jnp.where(present, slots, 0.0), axis=0) - lgamma_rest(log_total, largest + total_u)
 
 
 def lgamma_rest(log_x: jax.Array, t: jax.Array) -> jax.Array:

@@ -1,22 +1,35 @@
 """The `nvdp` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from _dp_io import files, terminal
-from nvdp_jax import Evaluation, Model, Receiver, Release, _table, train
+from nvdp_jax import Model, Receiver, Release, _report, _table, fit, train
 
-app = terminal.new_app("Share texts as noisy vectors, with local differential privacy for each row.")
+app = terminal.new_app(
+    "Share texts or speech as noisy vectors, with local differential privacy for each row."
+)
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv (unquoted) or .jsonl file.")]
-ModelFolder = Annotated[Path, typer.Option("--model", help="The folder that `nvdp train` wrote.")]
-TextColumns = Annotated[
-    list[str] | None, typer.Option("--text-column", help="The column of texts. Give it twice for pairs.")
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text)
+
+
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="A .csv, .tsv (unquoted) or .jsonl file, or tfds:NAME:SPLIT.")
 ]
-NoPrivacy = Annotated[bool, typer.Option("--no-privacy", help="Add no noise. There is no guarantee.")]
-InsecureSeed = Annotated[int | None, typer.Option(help="Make the run repeatable. There is no guarantee.")]
+ReleaseFile = Annotated[Path, typer.Argument(metavar="FILE", help="A file that `nvdp release` wrote.")]
+ModelFolder = Annotated[Path, _option("The folder that `nvdp train` wrote.", "--model")]
+TextColumns = Annotated[
+    list[str] | None, _option("The column of texts. Give it twice for pairs.", "--text-column")
+]
+AudioColumn = Annotated[str | None, _option("The column of clips' paths, relative to DATA's folder.")]
+LabelColumn = Annotated[str | None, _option("The column of classes or scores.")]
+TaskName = Annotated[str | None, _option("classification or regression; by default, told from the labels.")]
+NoPrivacy = Annotated[bool, _option("Add no noise. There is no guarantee.", "--no-privacy")]
+InsecureSeed = Annotated[int | None, _option("Make the run repeatable. There is no guarantee.")]
 
 _TRAINING_IS_OPEN = "The weights, the receiver's included, and the training rows are not protected."
 
@@ -24,21 +37,42 @@ _TRAINING_IS_OPEN = "The weights, the receiver's included, and the training rows
 @app.command("train")
 def train_command(
     data: Data,
-    encoder: Annotated[str, typer.Option(help="A BERT checkpoint's folder or Hugging Face id.")],
-    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
-    release_epsilon: Annotated[float | None, typer.Option(help="What releasing one row may cost.")] = None,
-    delta: Annotated[float, typer.Option(help="For gaussian and nvib. The cap's delta is 0.")] = 1e-5,
-    mechanism: Annotated[str, typer.Option(help="cap, gaussian or nvib.")] = "cap",
+    encoder: Annotated[str, _option("A BERT, RoBERTa or Wav2Vec2 checkpoint's folder or Hugging Face id.")],
+    out: Annotated[Path, _option("A new folder for the model.")],
+    release_epsilon: Annotated[float | None, _option("What releasing one row may cost.")] = None,
+    delta: Annotated[float, _option("For all but the cap, whose delta is 0.")] = 1e-5,
+    mechanism: Annotated[
+        str, _option("cap, gaussian or nvib; or, with no certificate, paper or vib.")
+    ] = "cap",
     text_columns: TextColumns = None,
-    label_column: Annotated[str, typer.Option(help="The column of classes.")] = "label",
-    dim: Annotated[int, typer.Option(help="The length of a released vector.")] = 8,
-    slots: Annotated[int | None, typer.Option(help="Vectors for each row: 1, or 2 for nvib.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Passes over DATA: 8, or more if it is small.")] = None,
+    audio_column: AudioColumn = None,
+    label_column: LabelColumn = None,
+    task: TaskName = None,
+    task_agnostic: Annotated[
+        bool, _option("Read no labels; receivers use `nvdp fit`.", "--task-agnostic")
+    ] = False,
+    dim: Annotated[int | None, _option("The length of a released vector: 8 or more by default.")] = None,
+    slots: Annotated[int | None, _option("Vectors for each row: 1, or 2 for nvib.")] = None,
+    max_tokens: Annotated[int | None, _option("Where a row is cut; for audio, in frames of 20 ms.")] = None,
+    fine_tune: Annotated[bool, _option("Train the encoder too.", "--fine-tune")] = False,
+    epochs: Annotated[int | None, _option("Passes over DATA.")] = None,
+    learning_rate: Annotated[float | None, _option("For fine-tuning, paper and vib.")] = None,
+    mean_norm: Annotated[float | None, _option("paper: the greatest norm of a slot's mean.")] = None,
+    alpha_max: Annotated[float | None, _option("paper: the greatest pseudo-count.")] = None,
+    alpha_min: Annotated[float | None, _option("paper: the least pseudo-count; 0 by default.")] = None,
+    skip_rules: Annotated[
+        list[str] | None, _option("paper: do not clip the mean, std or alpha.", "--skip-rule")
+    ] = None,
+    no_clipping: Annotated[bool, _option("paper: skip all three rules.", "--no-clipping")] = False,
+    kl_weight: Annotated[
+        float | None, _option("paper, vib: the KL losses' first weight; 0.01 by default.")
+    ] = None,
+    freeze: Annotated[bool, _option("paper, vib: leave the encoder as it is.", "--freeze")] = False,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    """Train a model on labelled texts. The training rows are not protected."""
+    """Train a model on texts or clips. The training rows are not protected."""
     files.require_new(out)
     table = _table.read(data)
     model = train(
@@ -48,21 +82,31 @@ def train_command(
         delta=delta,
         mechanism=mechanism,
         text_columns=text_columns,
+        audio_column=audio_column,
         label_column=label_column,
+        task=task,
+        task_agnostic=task_agnostic,
         dim=dim,
         slots=slots,
+        max_tokens=max_tokens,
+        fine_tune=fine_tune,
         epochs=epochs,
+        learning_rate=learning_rate,
+        mean_norm=mean_norm,
+        alpha_max=alpha_max,
+        alpha_min=alpha_min,
+        skip_rules=skip_rules or (),
+        no_clipping=no_clipping,
+        kl_weight=kl_weight,
+        freeze=freeze,
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
     model.save(out)
-    privacy, records = model.privacy, len(table.rows)
     terminal.warn(_TRAINING_IS_OPEN)
     terminal.report(
-        {"out": str(out), "records": records, "privacy": privacy.to_dict()},
-        f"Wrote {out}: from {records} rows of {' and '.join(model.text_columns)} "
-        f"to the classes {', '.join(model.receiver.labels)}.\n"
-        f"{'Its releases: ' * privacy.private}{privacy.summary()}",
+        {"out": str(out), "records": len(table.rows), "privacy": model.privacy.to_dict()},
+        f"Wrote {out}: from {len(table.rows)} rows of {_report.model(model)}",
         as_json=as_json,
     )
 
@@ -71,43 +115,75 @@ def train_command(
 def release_command(
     data: Data,
     model: ModelFolder,
-    out: Annotated[Path, typer.Option(help="A new safetensors file for the release.")],
+    out: Annotated[Path, _option("A new safetensors file for the release.")],
     text_columns: TextColumns = None,
-    no_privacy: NoPrivacy = False,
+    audio_column: AudioColumn = None,
+    label_epsilon: Annotated[float | None, _option("Add randomised labels, at this further cost.")] = None,
+    label_column: LabelColumn = None,
+    no_privacy: Annotated[
+        bool, _option("No guarantee, and no noise but a published model's.", "--no-privacy")
+    ] = False,
     insecure_seed: InsecureSeed = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    """Turn texts into noisy vectors. Columns default to those of training."""
+    """Turn texts or clips into noisy vectors. Columns default to those of training."""
     files.require_new(out)
     release = Model.load(model).release(
-        data, text_columns=text_columns, no_privacy=no_privacy, insecure_seed=insecure_seed
+        data,
+        text_columns=text_columns,
+        audio_column=audio_column,
+        label_epsilon=label_epsilon,
+        label_column=label_column,
+        no_privacy=no_privacy,
+        insecure_seed=insecure_seed,
     )
     release.save(out)
     terminal.report(
         {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
-        f"Wrote {len(release)} rows to {out}.\n{release.privacy.summary()}",
+        f"Wrote {len(release)} rows to {out}.\n{_report.guarantee(release.privacy)}",
         as_json=as_json,
     )
 
 
 @app.command("predict")
 def predict_command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file that `nvdp release` wrote.")],
-    model: Annotated[Path, typer.Option(help="The model's folder, or a copy of its receiver folder.")],
-    predictions: Annotated[Path, typer.Option(help="A new CSV file: row, prediction, confidence.")],
+    file: ReleaseFile,
+    model: Annotated[
+        Path, _option("The model's folder, a copy of its receiver folder, or one from `nvdp fit`.")
+    ],
+    predictions: Annotated[Path, _option("A new CSV file: row, prediction and, for classes, confidence.")],
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    """Classify a release. This needs no texts and no encoder."""
+    """Predict from a release. This needs no texts and no encoder."""
     files.require_new(predictions)
-    release, receiver = Release.load(file), Receiver.load(model)
-    rows = [
-        (row, receiver.labels[chances.argmax()], f"{chances.max():.4f}")
-        for row, chances in enumerate(receiver.probabilities(release))
-    ]
-    files.write_csv(predictions, ("row", "prediction", "confidence"), rows)
+    release = Release.load(file)
+    files.write_csv(predictions, *_report.predictions(Receiver.load(model), release))
     terminal.report(
         {"predictions": str(predictions), "records": len(release)},
         f"Wrote {len(release)} predictions to {predictions}.",
+        as_json=as_json,
+    )
+
+
+@app.command("fit")
+def fit_command(
+    file: ReleaseFile,
+    out: Annotated[Path, _option("A new folder for the head.")],
+    labels: Annotated[
+        Path | None, _option("Your own labels: one for each row, or some with a column `row`.")
+    ] = None,
+    label_column: LabelColumn = None,
+    task: TaskName = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Train a head of your own on a release, with its randomised labels or with --labels."""
+    files.require_new(out)
+    release = Release.load(file)
+    receiver = fit(release, labels, label_column=label_column, task=task)
+    receiver.save(out)
+    terminal.report(
+        {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
+        f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.",
         as_json=as_json,
     )
 
@@ -117,40 +193,28 @@ def evaluate_command(
     data: Data,
     model: ModelFolder,
     text_columns: TextColumns = None,
-    label_column: Annotated[str | None, typer.Option(help="The column of classes.")] = None,
-    draws: Annotated[int, typer.Option(help="How many noise draws the score is averaged over.")] = 20,
+    audio_column: AudioColumn = None,
+    label_column: LabelColumn = None,
+    receiver: Annotated[
+        Path | None, _option("A folder from `nvdp fit`, to score instead of the model's head.")
+    ] = None,
+    draws: Annotated[int, _option("How many noise draws the score is averaged over.")] = 20,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    """Score the receiver on releases of labelled texts. The figures are not private."""
+    """Score a receiver on releases of labelled rows. The figures are not private."""
     found = Model.load(model).evaluate(
         data,
         text_columns=text_columns,
+        audio_column=audio_column,
         label_column=label_column,
+        receiver=None if receiver is None else Receiver.load(receiver),
         draws=draws,
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
-    result = found._asdict() | {
-        "certified": {"epsilon": found.certified.epsilon, "delta": found.certified.delta},
-        "empirical": found.empirical and found.empirical._asdict(),
-    }
-    terminal.report(result, _describe(found), as_json=as_json)
-
-
-def _describe(found: Evaluation) -> str:
-    lines = [f"{found.metric.capitalize()} {found.score:.1%} on {found.records} rows."]
-    if found.score_std:
-        lines[0] += f" One release's score varies by {100 * found.score_std:.1f} points (standard deviation)."
-    lines.append(found.certified.summary())
-    if (empirical := found.empirical) is not None:
-        lines.append(
-            f"Empirical, for these rows only: greatest divergence of order {empirical.order:g} is "
-            f"{terminal.rounded_up(empirical.max_divergence, 4)}, Bayesian epsilon "
-            f"{terminal.rounded_up(empirical.bayesian_epsilon, 4)}."
-        )
-    return "\n".join(lines)
+    terminal.report(_report.evaluation_json(found), _report.evaluation(found), as_json=as_json)
 
 
 def main() -> None:

@@ -1,39 +1,94 @@
-"""The classes of a label column."""
+"""A table's label column, and the task that it sets."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from _dp_io import terminal
+from nvdp_jax import _table
+from nvdp_jax._tasks import Classes, Scores, Task
 
+_USUAL_COLUMNS = (("label",), ("Quality",), ("is_duplicate",), ("score",))  # GLUE's
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*([eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _FEW_CLASSES = 20
 
 
-def classes_of(labels: Sequence[str], *, column: str) -> tuple[str, ...]:
-    """The distinct labels in sorted order. Scores, ids and a single class are refused."""
-    classes = tuple(sorted(set(labels)))
-    if len(classes) < 2:
+def usual_column(table: _table.Table) -> str:
+    return table.first_of(_USUAL_COLUMNS, "'label'", option="--label-column")[0]
+
+
+def read(table: _table.Table, column: str, task: Task) -> list[Any]:
+    """Each row's class or score, or None. A cell is read without regard to the other rows."""
+    return [task.parse(cell) for cell in table.cells(column, option="--label-column")]
+
+
+def known(table: _table.Table, column: str, task: Task, *, missing: str, unknown: str) -> list[Any]:
+    """The labels for a trained task. `missing` and `unknown` tell the operator what becomes of those."""
+    found = read(table, column, task)
+    _table.warn_of_gaps(found, f"have no label, and {missing}")
+    if isinstance(task, Classes):
+        seen = {*task.labels, None}
+        if others := [label for label in found if label not in seen]:
+            terminal.warn(
+                f"{len(others)} of {len(found)} rows have a label that training never saw, "
+                f"such as {others[0]!r}, and {unknown}"
+            )
+    return found
+
+
+def require_some(table: _table.Table, column: str, task: Task) -> None:
+    found = set(read(table, column, task))
+    if isinstance(task, Classes) and found.isdisjoint(task.labels):
+        raise ValueError(f"column {column!r} of {table.name} holds none of the labels {sorted(task.labels)}")
+    if found == {None}:
+        raise ValueError(f"column {column!r} of {table.name} holds no scores")
+
+
+def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Task:
+    """The task called `name`. By default it is regression if most of the distinct labels are fractions."""
+    if name not in (None, Classes.name, Scores.name):
+        raise ValueError(f"task must be {Classes.name} or {Scores.name}; got {name!r}")
+    labels = [cell for cell in cells if cell is not None]
+    distinct = set(labels)
+    if name is None and 2 * sum(bool(_FRACTION.fullmatch(label)) for label in distinct) >= len(distinct) > 1:
+        name = Scores.name
+    if name == Scores.name:
+        return _scores(labels, column)
+    if len(distinct) < 2:
         raise ValueError(
             f"training needs rows of two or more classes, but the usable rows of column {column!r} "
-            f"hold {list(classes)}"
+            f"hold {sorted(distinct)}"
         )
-    fractions = [label for label in classes if _FRACTION.fullmatch(label)]
-    if 2 * len(fractions) >= len(classes):
+    if name is None and (
+        len(distinct) == len(labels) > 2 or len(distinct) > max(_FEW_CLASSES, len(labels) / 2)
+    ):
         raise ValueError(
-            f"column {column!r} looks like scores (such as {fractions[0]}), and only classification is "
-            "supported; group the scores into named classes, or choose another --label-column"
+            f"column {column!r} looks like ids or scores: {len(distinct)} different values in {len(labels)} "
+            f"rows; choose another --label-column, or give --task {Scores.name} or --task {Classes.name}"
         )
-    if len(classes) == len(labels) > 2 or len(classes) > max(_FEW_CLASSES, len(labels) / 2):
-        raise ValueError(
-            f"column {column!r} looks like ids or scores: {len(classes)} different values in {len(labels)} "
-            "rows; choose a --label-column that holds classes"
-        )
-    return classes
+    _warn_of_slips(labels)
+    return Classes(tuple(sorted(distinct)))
 
 
-def warn_of_slips(labels: Sequence[str]) -> None:
+def _scores(labels: Sequence[str], column: str) -> Scores:
+    commas = [label for label in labels if "," in label]
+    if 0 < len(commas) < len(labels) and all(map(_THOUSANDS.fullmatch, commas)):
+        raise ValueError(
+            f"the comma of {commas[0]!r} in column {column!r} could mark decimals or thousands; "
+            "write the scores with a decimal point and no separators"
+        )
+    values = np.array([value for value in map(Scores.parse, labels) if value is not None])
+    if 2 * len(values) <= len(labels) or np.ptp(values) == 0:
+        raise ValueError(f"regression needs different numbers in column {column!r}, which has {labels[:3]}")
+    return Scores(*map(float, (values.min(), values.max(), values.mean(), values.std())))
+
+
+def _warn_of_slips(labels: Sequence[str]) -> None:
     """Points out classes that are probably typing mistakes. They stay apart, since they may be meant."""
     counts = Counter(labels)
     first: dict[str, str] = {}

@@ -12,7 +12,7 @@ from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
 from nvdp_jax._bounds import Bounds, Cap
 from nvdp_jax._certificate import calibrate_bounds, certified_epsilon
-from nvdp_jax._posterior import Posterior, Sample
+from nvdp_jax._posterior import Posterior, Sample, noiseless
 from nvdp_jax._release import release
 
 NAMES = ("cap", "gaussian", "nvib")
@@ -25,6 +25,8 @@ NOT_COVERED = (
 )
 # Deviations and pseudo-counts that vary cost epsilon, and the means must keep this share of their norm.
 _NVIB_KEPT_NORM = 0.85
+_LEAST_DIM, _MOST_DIM = 8, 128
+_DIM_PER_EPSILON = 2  # past this, a cap's coordinates hold more noise than signal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,13 +40,25 @@ class Mechanism:
 
     @classmethod
     def calibrate(
-        cls, name: str, epsilon: float | None, *, delta: float, slots: int | None, dim: int
+        cls,
+        name: str,
+        epsilon: float | None,
+        *,
+        delta: float,
+        slots: int | None,
+        dim: int | None,
+        outputs: int = 1,
     ) -> "Mechanism":
-        """The mechanism `name` at `epsilon`, or one without noise if `epsilon` is None."""
-        if name not in NAMES:
-            raise ValueError(f"mechanism must be one of {', '.join(NAMES)}; got {name!r}")
+        """The mechanism `name` at `epsilon`, or one without noise if `epsilon` is None.
+
+        By default a vector is long enough to set `outputs` values apart, if epsilon can carry that many.
+        """
         if slots is None:
-            slots = 2 if name == "nvib" else 1  # a lone slot has no Dirichlet weights
+            # Splitting epsilon over slots loses accuracy, but a lone slot has no Dirichlet weights.
+            slots = 2 if name == "nvib" else 1
+        if dim is None:
+            carried = _MOST_DIM if epsilon is None else math.ceil(min(_DIM_PER_EPSILON * epsilon, _MOST_DIM))
+            dim = max(_LEAST_DIM, min(outputs - 1, carried))
         slots, dim = _checks.integer("slots", slots), _checks.integer("dim", dim)
         if name != "cap" or delta != 0:
             delta = _checks.probability("delta", delta)
@@ -112,8 +126,7 @@ class Mechanism:
         """A release of `posterior` together with its record, so that the two cannot disagree."""
         record = self.record(no_privacy=no_privacy, seeded=insecure_seed is not None)
         if no_privacy or self.limits is None:
-            mean, _, log_alpha = jax.tree.map(jnp.nan_to_num, posterior)
-            return Sample(mean, None if log_alpha is None else jax.nn.log_softmax(log_alpha)), record
+            return noiseless(jax.tree.map(jnp.nan_to_num, posterior)), record
         return release(posterior, self.limits, insecure_seed=insecure_seed), record
 
 

@@ -27,24 +27,29 @@ class Packed(NamedTuple):
 
     states: jax.Array | np.ndarray  # [T, H]
     owner: jax.Array | np.ndarray  # [T]: each token's row, or -1 for padding
+    second: jax.Array | np.ndarray  # [T]: True on a pair's second text
 
 
 class Sender(nn.Module):
     """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits."""
 
     mechanism: Mechanism
+    paired: bool = False
 
     @nn.compact
     def __call__(self, tokens: Packed, rows: int, gain: jax.Array | None = None) -> Posterior:
         """`gain` [rows, H] multiplies each row's states: it is the dropout of training."""
-        states, owner = tokens
+        states, owner, second = tokens
         chex.assert_shape(states, (*owner.shape, None))
         centre = self.variable("constants", "centre", jnp.zeros, states.shape[-1:]).value
         scale = self.variable("constants", "scale", jnp.ones, ()).value
-        x = (states.astype(jnp.float32) - centre) / scale
-        x = nn.gelu(nn.Dense(_WIDTH, name="token")(x if gain is None else x * gain[owner]))
+        standard = (states.astype(jnp.float32) - centre) / scale
+        x = nn.gelu(nn.Dense(_WIDTH, name="token")(standard if gain is None else standard * gain[owner]))
         queries = self.param("queries", nn.initializers.normal(0.02), (_WIDTH, self.mechanism.slots))
         pooled = _pool(x, x @ queries, jnp.asarray(owner), rows)
+        if self.paired:
+            likeness = _likeness(standard, jnp.asarray(owner), jnp.asarray(second), rows, gain)
+            pooled += nn.gelu(nn.Dense(_WIDTH, name="pair")(likeness))[:, None]
         posterior = NVIB(self.mechanism.dim, _WIDTH // _HEADS, initial_std=1.0, name="nvib")(pooled)
         limits = self.mechanism.limits
         return _into_box(posterior, limits) if isinstance(limits, Bounds) else _onto_sphere(posterior)
@@ -56,6 +61,26 @@ def _pool(values: jax.Array, scores: jax.Array, owner: jax.Array, rows: int) -> 
     weights = jnp.exp(jnp.where(owner[:, None] < 0, 0.0, scores - peak[owner]))[..., None]
     total = jax.ops.segment_sum(weights, owner, rows)  # at least 1, except for a filler row
     return jax.ops.segment_sum(weights * values[:, None], owner, rows) / jnp.where(total > 0, total, 1.0)
+
+
+def _likeness(
+    x: jax.Array, owner: jax.Array, second: jax.Array, rows: int, gain: jax.Array | None
+) -> jax.Array:
+    """How the mean states of a pair's two texts compare, which pooling all their tokens cannot show."""
+    texts = jax.ops.segment_sum(x, jnp.where(owner < 0, -1, 2 * owner + second), 2 * rows).reshape(
+        rows, 2, -1
+    )
+    texts *= jax.lax.rsqrt(jnp.mean(texts**2, axis=-1, keepdims=True) + 1e-6)
+    gap, product = jnp.abs(texts[:, 0] - texts[:, 1]), texts[:, 0] * texts[:, 1]
+    cosine = jnp.mean(product, axis=-1, keepdims=True)
+    each = jnp.concatenate([gap - 0.5, product - 0.5], axis=-1) * (1 if gain is None else jnp.tile(gain, 2))
+    # One number among hundreds would be learned last, though it says the most.
+    return jnp.concatenate([each / 4, (cosine - 0.5) * math.sqrt(x.shape[-1])], axis=-1)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """[B, T, H] to [B, H], over the tokens kept."""
+    return jnp.sum(jnp.where(mask[..., None], x, 0.0), axis=1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
 
 
 def _onto_sphere(posterior: Posterior) -> Posterior:
@@ -75,9 +100,9 @@ def _into_box(posterior: Posterior, bounds: Bounds) -> Posterior:
 
 
 class Head(nn.Module):
-    """A sample [..., K, d] to logits [..., classes]. Its query is a learned constant, and has no residual."""
+    """A sample [..., K, d] to [..., outputs]. Its query is a learned constant, and has no residual."""
 
-    classes: int
+    outputs: int
 
     @nn.compact
     def __call__(self, sample: Sample) -> jax.Array:
@@ -88,15 +113,15 @@ class Head(nn.Module):
             attended = DenoisingAttention(_WIDTH, _HEADS, name="attention")(query, sample)
             x = nn.LayerNorm(name="norm")(attended[..., 0, :])
         x += nn.Dense(_WIDTH, name="mlp_out")(nn.gelu(nn.Dense(_WIDTH, name="mlp_in")(x)))
-        return nn.Dense(self.classes, kernel_init=nn.initializers.zeros, name="logits")(x)
+        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="logits")(x)
 
 
-def sender_shapes(mechanism: Mechanism, *, width: int) -> Any:
+def sender_shapes(sender: Sender, *, width: int) -> Any:
     """The variables of `Sender` for an encoder of this width, as shapes."""
-    tokens = Packed(np.zeros((1, width), np.float32), np.zeros(1, np.int32))
-    return jax.eval_shape(lambda: Sender(mechanism).init(jax.random.key(0), tokens, 1))
+    tokens = Packed(np.zeros((1, width), np.float32), np.zeros(1, np.int32), np.zeros(1, bool))
+    return jax.eval_shape(lambda: sender.init(jax.random.key(0), tokens, 1))
 
 
-def head_shapes(classes: int, *, slots: int, dim: int) -> Any:
+def head_shapes(outputs: int, *, slots: int, dim: int) -> Any:
     """The variables of `Head`, as shapes."""
-    return jax.eval_shape(lambda: Head(classes).init(jax.random.key(0), Sample(jnp.zeros((1, slots, dim)))))
+    return jax.eval_shape(lambda: Head(outputs).init(jax.random.key(0), Sample(jnp.zeros((1, slots, dim)))))

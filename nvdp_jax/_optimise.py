@@ -13,11 +13,12 @@ import optax
 
 from _dp_io import terminal
 from nvdp_jax._bounds import Bounds, Cap
-from nvdp_jax._mechanism import Mechanism
 from nvdp_jax._network import Head, Packed, Sender
 from nvdp_jax._nvib import dirichlet_kl, gaussian_kl
 from nvdp_jax._posterior import Posterior, Sample, sample
 from nvdp_jax._release import release
+from nvdp_jax._rows import States
+from nvdp_jax._tasks import Loss
 
 _EPOCHS = 8
 _LEAST_STEPS = 300  # a small table needs more passes
@@ -26,7 +27,6 @@ _DRAWS = 8  # of noise for each row of a batch; they cost little beside the row'
 _LEARNING_RATE = 5e-3
 _DROPOUT = 0.15
 _WARM_UP = 0.06
-_NEARLY_BALANCED = 1.5
 _KL_WEIGHT = 1e-3
 _COSINES = 4096
 # A cap's first steps see at most the noise of this epsilon a slot: under more, a worse classifier is found.
@@ -36,46 +36,44 @@ _DIRECTION = optax.flatten(optax.chain(optax.scale_by_adam(), optax.add_decayed_
 
 
 def fit(
-    states: Sequence[np.ndarray],
-    targets: np.ndarray,
+    states: Sequence[States],
+    goals: np.ndarray,
+    loss: Loss,
     *,
-    mechanism: Mechanism,
-    classes: int,
+    sender: Sender,
     epochs: int | None,
     insecure_seed: int | None,
 ) -> tuple[Any, Any]:
-    """The variables of `Sender` and of `Head`, from each row's states [tokens, H] and its class index."""
+    """The variables of `Sender` and of `Head`, from each row's states and the goal of its outputs."""
     # Training promises no privacy, so its randomness need not be secret.
     random = np.random.default_rng(insecure_seed)
     batches = _batches(random, len(states), epochs)
-    steps, width = len(batches), states[0].shape[-1]
-    capacity = np.array([len(row) for row in states])[batches].sum(axis=1).max()
-    networks = Sender(mechanism), Head(classes)
-    constants = _standardiser(states)
-    goals = np.diag(class_weights(targets))  # one-hot rows, scaled by their class's weight
+    steps, width = len(batches), states[0].values.shape[-1]
+    capacity = np.array([len(row.values) for row in states])[batches].sum(axis=1).max()
+    networks = sender, Head(goals.shape[1])
+    constants = _standardiser([row.values for row in states])
     gentle = real = None
-    if isinstance(cap := mechanism.limits, Cap):
+    if isinstance(cap := sender.mechanism.limits, Cap):
         wider = dataclasses.replace(cap, epsilon=max(cap.epsilon, _GENTLE_EPSILON * cap.slots))
         gentle, real = cap_cosines(wider, insecure_seed), cap_cosines(cap, insecure_seed)
     params, moments, key = _start(networks, width, random.integers(2**31))
     for step, rows in enumerate(terminal.progress(batches, "Training")):
         rate = _LEARNING_RATE * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
         gain = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
-        batch = _packed([states[row] for row in rows], capacity), gain, goals[targets[rows]]
+        batch = _packed([states[row] for row in rows], capacity), gain, goals[rows]
         cosines = gentle if step < _GENTLE_SHARE * steps else real
-        params, moments, key = _step(networks, params, moments, key, constants, cosines, batch, rate)
+        params, moments, key = _step(networks, loss, params, moments, key, constants, cosines, batch, rate)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise ValueError("training gave weights that are not finite; check the encoder's checkpoint")
     return {"params": params["sender"], "constants": constants}, {"params": params["head"]}
 
 
-def class_weights(targets: np.ndarray) -> np.ndarray:
-    """Evens out classes of nearly equal size, and leaves a clear imbalance for the head to learn.
-
-    A noisy release is weak evidence, so even a slight excess of one class would sway many predictions.
-    """
-    counts = np.bincount(targets)
-    return counts.mean() / counts if counts.max() <= _NEARLY_BALANCED * counts.min() else np.ones(len(counts))
+def gists(states: Sequence[States]) -> np.ndarray:
+    """The goals of a task-agnostic model: each row's mean state, centred and of unit size."""
+    means = np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])
+    means -= means.mean(axis=0)
+    # Short rows have the longest means, and would otherwise take most of the release.
+    return means / np.sqrt(np.mean(means**2, axis=1, keepdims=True) + 1e-12)
 
 
 def _standardiser(states: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -94,11 +92,12 @@ def _batches(random: np.random.Generator, rows: int, epochs: int | None) -> np.n
     return np.concatenate([np.resize(random.permutation(rows), (per_epoch, size)) for _ in range(epochs)])
 
 
-def _packed(rows: Sequence[np.ndarray], capacity: int) -> Packed:
-    owner = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
-    spare = capacity - len(owner)
+def _packed(rows: Sequence[States], capacity: int) -> Packed:
+    owner = np.repeat(np.arange(len(rows)), [len(row.values) for row in rows])
+    values, second = map(np.concatenate, zip(*rows, strict=True))
+    spare = (0, capacity - len(owner))
     return Packed(
-        np.pad(np.concatenate(rows), ((0, spare), (0, 0))), np.pad(owner, (0, spare), constant_values=-1)
+        np.pad(values, (spare, (0, 0))), np.pad(owner, spare, constant_values=-1), np.pad(second, spare)
     )
 
 
@@ -123,14 +122,16 @@ def _start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, A
     sender, head = networks
     sender_key, head_key, key = jax.random.split(jax.random.key(seed), 3)
     posterior: Any
-    posterior, variables = sender.init_with_output(sender_key, _packed([np.zeros((1, width))], 1), 1)
+    row = States(np.zeros((1, width)), np.zeros(1, bool))
+    posterior, variables = sender.init_with_output(sender_key, _packed([row], 1), 1)
     params = {"sender": variables["params"], "head": head.init(head_key, Sample(posterior.mean))["params"]}
     return params, _DIRECTION.init(params), key
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(
     networks: tuple[Sender, Head],
+    row_loss: Loss,
     params: Any,
     moments: Any,
     key: jax.Array,
@@ -153,8 +154,8 @@ def _step(
             noisy = Sample(cap_sample(noise_key, copies.mean, cosines))
         else:
             noisy = Sample(copies.mean)
-        logits = head.apply({"params": params["head"]}, noisy)
-        total = optax.softmax_cross_entropy(logits, goals).mean()
+        outputs: Any = head.apply({"params": params["head"]}, noisy)
+        total = row_loss(outputs, goals).mean()
         if mechanism.name == "nvib":
             total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))
         return total

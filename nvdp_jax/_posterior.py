@@ -77,6 +77,12 @@ def sample(key: jax.Array, posterior: Posterior) -> Sample:
     return Sample(z, jnp.where(present, log_pi, -jnp.inf))
 
 
+def noiseless(posterior: Posterior) -> Sample:
+    """The means, and the expected weights."""
+    mean, _, log_alpha = posterior
+    return Sample(mean, None if log_alpha is None else jax.nn.log_softmax(log_alpha))
+
+
 def _log_gamma(key: jax.Array, log_alpha: jax.Array) -> jax.Array:
     """ln Gamma(alpha, 1) variates, with a finite gradient for every alpha."""
     gamma_key, boost_key, normal_key = jax.random.split(key, 3)

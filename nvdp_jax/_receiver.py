@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import special
 
 from _dp_io import checkpoints, files
 from accounting import _checks
-from nvdp_jax import _stored
+from nvdp_jax import _stored, _tasks
 from nvdp_jax._network import Head, head_shapes
 from nvdp_jax._posterior import Sample
 from nvdp_jax._release_file import Release
@@ -18,54 +19,60 @@ from nvdp_jax._release_file import Release
 FOLDER = "receiver"
 _SETTINGS = "receiver.json"
 _FORMAT_VERSION = 1
-_TASK = "classification"
-_ROWS_PER_BATCH = 4096
+_VALUES_PER_BATCH = 2**20
+NO_HEAD = "a task-agnostic model has no head; train one on a release with `nvdp fit`, and use its folder"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Receiver:
-    """Classifies the releases of one model. Get one from `Receiver.load` or `Model.receiver`.
+    """Predicts from the releases of one model. Get one from `Receiver.load`, `Model.receiver` or `fit`.
+
+    A release made by another model raises ValueError.
 
     Attributes:
         model_id: The random, public name of the model.
-        labels: The classes, spelled as in the training data.
     """
 
     model_id: str
-    labels: tuple[str, ...]
+    _task: _tasks.Task
     _row_shape: tuple[int, int]
     _variables: Any = dataclasses.field(repr=False)
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, spelled as in the training data. Empty for regression."""
+        return self._task.labels if isinstance(self._task, _tasks.Classes) else ()
+
     def probabilities(self, release: Release) -> np.ndarray:
-        """[N, classes], in the order of `labels`. A release made by another model raises ValueError."""
-        if release.model_id != self.model_id:
-            raise ValueError(
-                f"the release was made by another model (id {release.model_id}) than this one "
-                f"(id {self.model_id}); use the receiver folder of the model that made it"
-            )
+        """[N, classes], in the order of `labels`."""
+        if not self.labels:
+            raise ValueError("this receiver predicts scores, which have no probabilities; use predict")
+        return special.softmax(self._outputs(self._checked(release)), axis=1)
+
+    def predict(self, release: Release) -> list[str] | list[float]:
+        """The likeliest label of each row, or its expected score."""
+        return self._task.predictions(self._outputs(self._checked(release)))
+
+    def _checked(self, release: Release) -> Sample:
+        self._require_model(release.model_id)
         if (shape := release.sample.z.shape[1:]) != self._row_shape:
             raise ValueError(f"the release has rows of shape {shape}, but its model makes {self._row_shape}")
-        head, result = Head(len(self.labels)), np.empty((len(release), len(self.labels)), np.float32)
-        for start in range(0, len(release), _ROWS_PER_BATCH):
-            rows = slice(start, start + _ROWS_PER_BATCH)
-            part = jax.tree.map(lambda field, rows=rows: np.asarray(field)[rows], release.sample)
-            result[rows] = _probabilities(head, self._variables, part)
-        return result
+        return release.sample
 
-    def predict(self, release: Release) -> list[str]:
-        """The likeliest label of each row."""
-        return [self.labels[index] for index in self.probabilities(release).argmax(axis=1)]
+    def _require_model(self, model_id: str) -> None:
+        if model_id != self.model_id:
+            raise ValueError(
+                f"the release is made by another model (id {model_id}) than this receiver's "
+                f"(id {self.model_id}); use a receiver of the model that makes it"
+            )
+
+    def _outputs(self, sample: Sample) -> np.ndarray:
+        return outputs(Head(self._task.outputs), self._variables, sample)
 
     def save(self, folder: str | Path) -> None:
         """Writes a new folder."""
         slots, dim = self._row_shape
-        settings = {
-            "model_id": self.model_id,
-            "task": _TASK,
-            "labels": self.labels,
-            "slots": slots,
-            "dim": dim,
-        }
+        settings = {"model_id": self.model_id, **self._task.to_dict(), "slots": slots, "dim": dim}
         with files.staged(Path(folder)) as draft:
             draft.mkdir()
             files.write_json(draft / _SETTINGS, {"format_version": _FORMAT_VERSION, **settings})
@@ -73,25 +80,34 @@ class Receiver:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Receiver":
-        """Reads a model's folder, or a copy of its `receiver` folder alone."""
+        """Reads a model's folder, a copy of its `receiver` folder alone, or what `nvdp fit` wrote."""
         folder = Path(folder)
         if not folder.is_dir():
             raise FileNotFoundError(f"model {folder} does not exist or is not a folder")
         if (folder / FOLDER).is_dir():
             folder /= FOLDER
+        elif (folder / _stored.MODEL_SETTINGS).is_file():
+            raise FileNotFoundError(f"{folder} has no {FOLDER} folder: {NO_HEAD}")
         stored = files.read_json(path := folder / _SETTINGS)
         _stored.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
         with _stored.parsing(path):
-            if stored["task"] != _TASK:
-                raise ValueError(f"unknown task {stored['task']!r}")
-            model_id, labels = _stored.text(stored, "model_id"), _stored.texts(stored, "labels")
+            model_id, task = _stored.text(stored, "model_id"), _tasks.from_dict(stored)
             slots, dim = (_checks.integer(key, stored[key]) for key in ("slots", "dim"))
-        like = head_shapes(len(labels), slots=slots, dim=dim)
+        like = head_shapes(task.outputs, slots=slots, dim=dim)
         variables = _stored.read_variables(folder / checkpoints.WEIGHTS, like)
-        return cls(model_id=model_id, labels=labels, _row_shape=(slots, dim), _variables=variables)
+        return cls(model_id=model_id, _task=task, _row_shape=(slots, dim), _variables=variables)
+
+
+def outputs(head: Head, variables: Any, sample: Sample) -> np.ndarray:
+    """The head's outputs for each row, computed a batch at a time."""
+    sample = jax.tree.map(np.asarray, sample)
+    rows, slots, dim = sample.z.shape
+    result, size = np.empty((rows, head.outputs), np.float32), max(1, _VALUES_PER_BATCH // (slots * dim))
+    for part in (slice(start, start + size) for start in range(0, rows, size)):
+        result[part] = _apply(head, variables, jax.tree.map(lambda field, part=part: field[part], sample))
+    return result
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _probabilities(head: Head, variables: Any, sample: Sample) -> jax.Array:
-    logits: Any = head.apply(variables, sample)
-    return jax.nn.softmax(logits)
+def _apply(head: Head, variables: Any, sample: Sample) -> Any:
+    return head.apply(variables, sample)

@@ -1,4 +1,4 @@
-"""The file that goes from the owner of the texts to the receiver."""
+"""The file that goes from the owner of the data to the receiver."""
 
 import dataclasses
 import json
@@ -9,7 +9,8 @@ import numpy as np
 
 from _dp_io import checkpoints, files
 from _dp_io.privacy import PrivacyRecord
-from nvdp_jax import _stored
+from nvdp_jax import _stored, _tasks
+from nvdp_jax._label_noise import LabelNoise
 from nvdp_jax._posterior import Sample
 
 _FORMAT_VERSION = 1
@@ -23,11 +24,14 @@ class Release:
         sample: z[N, K, d], and log_pi[N, K] or None.
         privacy: The guarantee for each row, and what it does not cover.
         model_id: The random, public name of the model that made it.
+        labels: Each row's randomised label, as the index of its class or of its bin of scores; or None.
     """
 
     sample: Sample
     privacy: PrivacyRecord
     model_id: str
+    labels: np.ndarray | None = None
+    _label_noise: LabelNoise | None = None
 
     def __len__(self) -> int:
         return len(self.sample.z)
@@ -40,6 +44,9 @@ class Release:
             "model_id": self.model_id,
             "privacy": files.to_json(self.privacy.to_dict()),
         }
+        if self.labels is not None and (noise := self._label_noise):
+            tensors["labels"] = self.labels
+            metadata["labels"] = files.to_json({**noise.task.to_dict(), "epsilon": noise.epsilon})
         with files.staged(Path(path)) as draft:
             checkpoints.write_tensors(draft, tensors, metadata)
 
@@ -56,7 +63,16 @@ class Release:
             record = dict(json.loads(metadata["privacy"]))
             if z.ndim != 3 or (log_pi is not None and log_pi.shape != z.shape[:2]):
                 raise ValueError("it should hold z[N, K, d], and optionally log_pi[N, K]")
-            if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            # The papers' model gives padding a weight of 0.
+            if not np.isfinite(z).all() or (log_pi is not None and not np.isfinite(log_pi.max(axis=1)).all()):
                 raise ValueError("it holds values that are not finite")
+            labels = noise = None
+            if "labels" in metadata:
+                labels, stored = tensors["labels"], json.loads(metadata["labels"])
+                noise = LabelNoise(_tasks.from_dict(stored), stored["epsilon"])
+                whole = labels.dtype.kind == "i" and labels.shape == z.shape[:1]
+                if not (whole and np.all((labels >= 0) & (labels < noise.answers))):
+                    raise ValueError(f"its labels should be {len(z)} whole numbers under {noise.answers}")
         sample = Sample(jnp.asarray(z), None if log_pi is None else jnp.asarray(log_pi))
-        return cls(sample=sample, privacy=PrivacyRecord.from_dict(record, source=path), model_id=model_id)
+        privacy = PrivacyRecord.from_dict(record, source=path)
+        return cls(sample=sample, privacy=privacy, model_id=model_id, labels=labels, _label_noise=noise)

@@ -11,6 +11,8 @@ from flax import traverse_util
 
 from _dp_io import checkpoints
 
+MODEL_SETTINGS = "nvdp.json"
+
 
 def check_version(found: object, version: int, *, source: Path) -> None:
     if str(found) != str(version):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from _dp_io import terminal
+from nvdp_jax import _tfds
 
-_USUAL_TEXT_COLUMNS = (("question", "sentence"), ("sentence1", "sentence2"), ("sentence",), ("text",))
 _COLUMNS_SHOWN = 20
 _ROWS_SHOWN = 5
 
@@ -22,10 +22,11 @@ class Table:
     name: str
     columns: Sequence[str]
     rows: Sequence[Mapping[str, Any]]
+    folder: Path = Path()
 
     def cells(self, column: str, *, option: str) -> list[str | None]:
         """A column's cells without surrounding spaces; None where one is empty or missing."""
-        if not self._has(column):
+        if not self.has(column):
             raise ValueError(f"{self.name} has no column {column!r}; {self._choices(option)}")
         if any(self.columns.count(name) > 1 for name in self.columns if _folded(name) == _folded(column)):
             raise ValueError(f"{self.name} has more than one column named {column!r}")
@@ -38,13 +39,14 @@ class Table:
         cells = [self.cells(column, option="--text-column") for column in columns]
         return [None if None in row else row for row in zip(*cells, strict=True)]
 
-    def usual_text_columns(self) -> tuple[str, ...]:
-        for columns in _USUAL_TEXT_COLUMNS:
-            if all(map(self._has, columns)):
+    def first_of(self, choices: Sequence[tuple[str, ...]], described: str, *, option: str) -> tuple[str, ...]:
+        """The first of `choices` whose columns are all here."""
+        for columns in choices:
+            if all(map(self.has, columns)):
                 return columns
-        raise ValueError(f"{self.name} has no column 'sentence' or 'text'; {self._choices('--text-column')}")
+        raise ValueError(f"{self.name} has no column {described}; {self._choices(option)}")
 
-    def _has(self, column: str) -> bool:
+    def has(self, column: str) -> bool:
         return _folded(column) in map(_folded, self.columns)
 
     def _choices(self, option: str) -> str:
@@ -60,8 +62,10 @@ def read(data: Data) -> Table:
     """The table in a file, or the one made of rows that map column names to values."""
     if isinstance(data, Table):
         return data
-    if isinstance(data, str | os.PathLike):
-        table = _read_file(Path(data))
+    if isinstance(data, str) and data.startswith(_tfds.PREFIX):
+        table = _from_rows(data, _tfds.rows(data))
+    elif isinstance(data, str | os.PathLike):
+        table = dataclasses.replace(_read_file(Path(data)), folder=Path(data).parent)
     else:
         rows = list(data)
         if not all(isinstance(row, Mapping) for row in rows):
@@ -166,6 +170,8 @@ def _text(cell: Any) -> str | None:
         return json.dumps(cell)
     if isinstance(cell, numbers.Real):
         return str(cell) if cell == cell else None  # NaN is how data frames write a missing value
+    if isinstance(cell, bytes | os.PathLike):
+        cell = os.fsdecode(cell) if isinstance(cell, os.PathLike) else cell.decode("utf-8", "replace")
     if not isinstance(cell, str):
         return None
     # JSON can escape half of a surrogate pair, which tokenizers refuses.

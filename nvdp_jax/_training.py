@@ -1,104 +1,231 @@
-"""From a labelled table to a `Model`."""
+"""From a table to a `Model`."""
 
+import dataclasses
+import functools
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from accounting import _checks
-from nvdp_jax import _labels, _optimise, _table
+from nvdp_jax import _examples, _labels, _mechanism, _optimise, _paper, _rows, _table, _tasks, _tuning
 from nvdp_jax._mechanism import Mechanism
 from nvdp_jax._model import Model
+from nvdp_jax._network import Sender
+from nvdp_jax._paper import Paper
+from nvdp_jax._paper_sender import PaperObjective, PaperSender
+from nvdp_jax._pooled_sender import PooledSender
 from nvdp_jax._receiver import Receiver
-from nvdp_jax.encoders._text import TextEncoder
+from nvdp_jax.encoders import _load
+from nvdp_jax.encoders._encoder import Encoder
+
+_FINE_TUNING_EPOCHS = 3
+_PAPERS_EPOCHS = 10
+_PAPERS_TOKENS = 128
 
 
 def train(
     data: _table.Data,
     *,
-    encoder: str | Path | TextEncoder,
+    encoder: str | Path | Encoder,
     release_epsilon: float | None = None,
     delta: float = 1e-5,
     mechanism: str = "cap",
     text_columns: Sequence[str] | None = None,
-    label_column: str = "label",
-    dim: int = 8,
+    audio_column: str | None = None,
+    label_column: str | None = None,
+    task: str | None = None,
+    task_agnostic: bool = False,
+    dim: int | None = None,
     slots: int | None = None,
+    max_tokens: int | None = None,
+    fine_tune: bool = False,
     epochs: int | None = None,
+    learning_rate: float | None = None,
+    mean_norm: float | None = None,
+    alpha_max: float | None = None,
+    alpha_min: float | None = None,
+    skip_rules: Sequence[str] = (),
+    no_clipping: bool = False,
+    kl_weight: float | None = None,
+    freeze: bool = False,
     no_privacy: bool = False,
     insecure_seed: int | None = None,
 ) -> Model:
-    """Trains a model whose releases are certified at `release_epsilon` for each row.
+    """Trains a model whose releases are certified at `release_epsilon` a row, or a published one.
 
-    Training itself is not private: the weights and the rows of `data` are not protected. Rows without a
-    text or a label are left out, with a warning.
+    Training itself is not private: the weights and the rows of `data` are not protected. Rows without an
+    input or a label are left out, with a warning.
 
     Args:
-        data: The path of a CSV, TSV or JSON Lines file, or rows such as `[{"text": "fine", "label": 1}]`.
-        encoder: A BERT checkpoint's folder or Hugging Face id. It stays frozen.
+        data: The path of a CSV, TSV or JSON Lines file; `tfds:NAME:SPLIT`; or rows such as
+            `[{"text": "fine", "label": 1}]`.
+        encoder: The folder or Hugging Face id of a BERT, RoBERTa or Wav2Vec2 checkpoint.
         release_epsilon: What one release of one row may cost.
-        delta: For "gaussian" and "nvib". The cap's delta is 0.
-        mechanism: "cap", "gaussian" or "nvib".
+        delta: For every mechanism but the cap, whose delta is 0.
+        mechanism: "cap", "gaussian" or "nvib"; or, with no certificate, "paper" or "vib".
         text_columns: One column, or two for pairs. By default "sentence", "text" or a GLUE pair.
-        label_column: The column of classes.
-        dim: The length of a released vector.
+        audio_column: The column of clips' paths. By default "audio", "path" or "file".
+        label_column: By default "label" or one of GLUE's.
+        task: "classification" or "regression". By default, labels that are fractions mean regression.
+        task_agnostic: Reads no labels, and keeps what it can of each row's mean state.
+        dim: The length of a released vector. By default it follows from epsilon and the task.
         slots: The vectors released for a row. By default 1, or 2 for "nvib".
-        epochs: By default 8, or more for a small table.
-        no_privacy: Trains without noise, in place of `release_epsilon`.
+        max_tokens: Where a row is cut; for audio, in frames. By default the encoder's limit, and at most
+            128 for a published model.
+        fine_tune: Trains a certified model's encoder too.
+        epochs: Passes over `data`; those of fine-tuning, where there is any.
+        learning_rate: The peak rate of fine-tuning, or of a published model.
+        mean_norm: For "paper": the greatest norm of a slot's mean.
+        alpha_max: For "paper": the greatest pseudo-count.
+        alpha_min: For "paper": the least pseudo-count; by default 0.
+        skip_rules: For "paper": the clipping rules to switch off, among "mean", "std" and "alpha".
+        no_clipping: For "paper": switches all three off.
+        kl_weight: For a published model: the weight of its KL losses at the start; by default 0.01.
+        freeze: Leaves a published model's encoder as it is.
+        no_privacy: Trains without noise, in place of `release_epsilon` or the clipping rules.
         insecure_seed: Makes the weights repeatable.
     """
-    if bool(no_privacy) == (release_epsilon is not None):
-        raise ValueError("give either --release-epsilon or, for a model with no guarantee, --no-privacy")
-    if release_epsilon is not None:
-        _checks.positive("the release epsilon", release_epsilon)
-    noise = Mechanism.calibrate(mechanism, release_epsilon, delta=delta, slots=slots, dim=dim)
+    if mechanism not in (names := (*_mechanism.NAMES, *_paper.NAMES)):
+        raise ValueError(f"mechanism must be one of {', '.join(names)}; got {mechanism!r}")
+    clipping: dict[str, Any] = {
+        "mean_norm": mean_norm,
+        "alpha_max": alpha_max,
+        "alpha_min": alpha_min,
+        "no_clipping": no_clipping,
+        "kl_weight": kl_weight,
+    }
+    paper = None
+    if mechanism in _paper.NAMES:
+        why = f"--mechanism {mechanism}, which has no certificate"
+        _refuse(why, release_epsilon=release_epsilon, dim=dim, slots=slots, task_agnostic=task_agnostic)
+        paper = Paper.from_options(mechanism, no_privacy=no_privacy, skip_rules=skip_rules, **clipping)
+        _checks.probability("delta", delta)
+    else:
+        _refuse(f"--mechanism {mechanism}", skip_rule=skip_rules or None, **clipping)
+        if bool(no_privacy) == (release_epsilon is not None):
+            raise ValueError("give either --release-epsilon or, for a model with no guarantee, --no-privacy")
+        if release_epsilon is not None:
+            _checks.positive("the release epsilon", release_epsilon)
+        if not fine_tune:
+            _refuse("a frozen encoder", learning_rate=learning_rate)
+        calibrate = functools.partial(
+            Mechanism.calibrate, mechanism, release_epsilon, delta=delta, slots=slots, dim=dim
+        )
+        calibrate()
+    if freeze:
+        _refuse("--freeze", fine_tune=fine_tune)
+    if task_agnostic:
+        _refuse("--task-agnostic", label_column=label_column, task=task, fine_tune=fine_tune)
     epochs = None if epochs is None else _checks.integer("epochs", epochs)
+    learning_rate = None if learning_rate is None else _checks.positive("the learning rate", learning_rate)
     _checks.seed("insecure_seed", insecure_seed)
 
     table = _table.read(data)
-    text_columns = text_columns or table.usual_text_columns()
-    texts, labels = table.texts(text_columns), table.cells(label_column, option="--label-column")
-    examples = [(text, label) if text and label else None for text, label in zip(texts, labels, strict=True)]
-    kept = [example for example in examples if example]
-    kept_labels = [label for _, label in kept]
-    classes = _labels.classes_of(kept_labels, column=label_column)
-    if not isinstance(encoder, TextEncoder):
-        encoder = TextEncoder(encoder)
-    _table.warn_of_gaps(examples, "have no usable text or no label, and are left out of training")
-    _labels.warn_of_slips(kept_labels)
+    if not task_agnostic:
+        label_column = label_column or _labels.usual_column(table)
+        table.cells(label_column, option="--label-column")
+    if not isinstance(encoder, Encoder):
+        encoder = _load.load(
+            encoder, max_tokens=_PAPERS_TOKENS if paper and max_tokens is None else max_tokens
+        )
+    columns = _rows.columns(table, encoder, text_columns, audio_column)
+    examples = _examples.read(table, encoder, columns, label_column, task)
 
-    layers = _useful_layers(encoder.config.num_hidden_layers)
-    states = {
-        row: batch.states[index, batch.mask[index]].astype(np.float16)  # these take most of the memory
-        for batch in encoder.encode([text for text, _ in kept], layers)
-        for index, row in enumerate(batch.rows)
-    }
-    class_index = {label: index for index, label in enumerate(classes)}
-    sender, head = _optimise.fit(
-        [states[row] for row in range(len(kept))],
-        np.array([class_index[label] for label in kept_labels]),
-        mechanism=noise,
-        classes=len(classes),
-        epochs=epochs,
-        insecure_seed=insecure_seed,
-    )
-    # The id is random even in a seeded run, where other data would give other weights.
-    receiver = Receiver(
-        model_id=secrets.token_hex(16), labels=classes, _row_shape=(noise.slots, noise.dim), _variables=head
-    )
-    return Model(
-        receiver=receiver,
-        text_columns=tuple(text_columns),
-        label_column=label_column,
-        _encoder=encoder,
-        _layers=layers,
-        _mechanism=noise,
-        _variables=sender,
-        _seeded=insecure_seed is not None,
+    frozen = freeze if paper else not fine_tune
+    run = _Run(examples, encoder, frozen, epochs, learning_rate, insecure_seed)
+    if paper:
+        return run.published(paper, delta, label_column)
+    return run.certified(
+        calibrate(outputs=examples.task.outputs if examples.task else encoder.width), label_column
     )
 
 
-def _useful_layers(depth: int) -> tuple[int, ...]:
-    """The two layers before the last, which is shaped by its pretraining task and transfers less well."""
-    return (depth - 2, depth - 1) if depth > 2 else (depth,)
+def _refuse(context: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} does not go with {context}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    examples: _examples.Examples
+    encoder: Encoder
+    frozen: bool
+    epochs: int | None
+    rate: float | None
+    insecure_seed: int | None
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """A frozen encoder's top is shaped by its pretraining task, and transfers less well."""
+        depth = self.encoder.depth
+        if not self.frozen or depth <= 2:
+            return (depth,)
+        return (depth // 3, depth // 2) if self.encoder.audio else (depth - 2, depth - 1)
+
+    def certified(self, mechanism: Mechanism, label_column: str | None) -> Model:
+        _, items, task, labels = self.examples
+        encoder, epochs = self.encoder, self.epochs
+        if task and not self.frozen:
+            encoder, epochs = (
+                self._tune(_tuning.Probe(task.outputs, task.loss), _FINE_TUNING_EPOCHS).encoder,
+                None,
+            )
+        states = _rows.states(encoder, items, self.layers)
+        goals, loss = (
+            (task.goals(labels), task.loss) if task else (_optimise.gists(states), _tasks.squared_error)
+        )
+        network = Sender(mechanism, paired=len(self.examples.columns) == 2)
+        variables, head = _optimise.fit(
+            states, goals, loss, sender=network, epochs=epochs, insecure_seed=self.insecure_seed
+        )
+        shape = (mechanism.slots, mechanism.dim)
+        return self._model(encoder, PooledSender(network, variables), head, shape, label_column)
+
+    def published(self, paper: Paper, delta: float, label_column: str | None) -> Model:
+        task, encoder = self.examples.task, self.encoder
+        assert task
+        network = _paper.network(paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads)
+        encoder, params, skipped = self._tune(PaperObjective(network, task.loss), _PAPERS_EPOCHS)
+        sender = PaperSender(network, encoder.max_tokens, delta, skipped, {"params": params})
+        return self._model(encoder, sender, {"params": params["receiver"]}, sender.row_shape, label_column)
+
+    def _tune(self, objective: _tuning.Objective, default_epochs: int) -> _tuning.Tuned:
+        _, items, task, labels = self.examples
+        assert task
+        return _tuning.tune(
+            objective,
+            self.encoder,
+            items,
+            task.goals(labels),
+            layers=self.layers,
+            frozen=self.frozen,
+            epochs=self.epochs or default_epochs,
+            rate=self.rate or _tuning.default_rate(self.encoder.width, frozen=self.frozen),
+            insecure_seed=self.insecure_seed,
+        )
+
+    def _model(
+        self,
+        encoder: Encoder,
+        sender: PooledSender | PaperSender,
+        head: Any,
+        row_shape: tuple[int, int],
+        label_column: str | None,
+    ) -> Model:
+        # The id is random even in a seeded run, where other data would give other weights.
+        model_id, task = secrets.token_hex(16), self.examples.task
+        receiver = None
+        if task:
+            receiver = Receiver(model_id=model_id, _task=task, _row_shape=row_shape, _variables=head)
+        return Model(
+            model_id=model_id,
+            label_column=label_column,
+            _columns=self.examples.columns,
+            _receiver=receiver,
+            _encoder=encoder,
+            _layers=self.layers,
+            _sender=sender,
+            _seeded=self.insecure_seed is not None,
+        )

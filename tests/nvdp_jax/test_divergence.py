@@ -202,3 +202,11 @@ def test_leading_axes_broadcast():
 def test_bad_arguments(q, order, cause):
     with pytest.raises(ValueError, match=cause):
         renyi_divergence(P(), q, order=order)
+
+
+def test_one_huge_pseudo_count_does_not_swamp_the_divergence():
+    """Beside it, the other slot's weight is a Gamma(1) variate over that count: an exponential."""
+    zeros = np.zeros((2, 1), np.float32)
+    p, q = (Posterior(zeros, zeros, np.float32([big, 0])) for big in (40, 40.5))
+    expected = (-1.1 * 0.5 - np.log(1.1 * np.exp(-0.5) - 0.1)) / 0.1
+    np.testing.assert_allclose(renyi_divergence(p, q, order=1.1), expected, rtol=1e-3)

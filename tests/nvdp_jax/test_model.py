@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 import nvdp_jax
 from _dp_io import checkpoints
-from nvdp_jax import Model, Receiver, Release, _network, _optimise
+from nvdp_jax import Model, Receiver, Release, _network, _optimise, _tasks
 from nvdp_jax._mechanism import Mechanism
 
 DATA = Path(__file__).parent / "data"
@@ -186,7 +186,7 @@ def test_evaluation_scores_real_releases(folder, capsys):
         ("nvdp.json", {"encoder_layers": [3]}, "no layer 3"),
         ("receiver/receiver.json", {"format_version": 2}, "receiver.json has format version 2"),
         ("receiver/receiver.json", {"model_id": "other"}, "model id is not that of"),
-        ("receiver/receiver.json", {"task": "regression"}, "unknown task"),
+        ("receiver/receiver.json", {"task": "ranking"}, "unknown task"),
         ("receiver/receiver.json", {"labels": list("abc")}, "model.safetensors is damaged"),
     ],
 )
@@ -246,4 +246,4 @@ def test_pooling_is_a_softmax_over_each_rows_own_tokens():
 
 @pytest.mark.parametrize(("counts", "weighted"), [((6, 4), [5, 5]), ((7, 3), [7, 3])])
 def test_only_a_slight_imbalance_is_evened_out(counts, weighted):
-    assert _optimise.class_weights(np.repeat([0, 1], counts)) * counts == pytest.approx(weighted)
+    assert _tasks.class_weights(np.repeat([0, 1], counts)) * counts == pytest.approx(weighted)

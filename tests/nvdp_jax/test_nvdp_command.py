@@ -3,31 +3,23 @@ import json
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import nvdp_jax
 from _dp_io import checkpoints
 from nvdp_jax._cli import main
-from nvdp_jax.encoders._text import TextEncoder
+from nvdp_jax.encoders._encoder import Encoder
 
-DATA = Path(__file__).parent / "data"
+pytestmark = pytest.mark.usefixtures("_workplace")
+
 TRAIN = ["train", "reviews.csv", "--encoder", "bert", "--out", "new"]
 PRIVATE = [*TRAIN, "--release-epsilon", "8"]
 RELEASE = ["release", "reviews.csv", "--model", "model_v1_cap", "--out", "new"]
 PREDICT = ["predict", "release_v1_cap.safetensors", "--model", "model_v1_cap", "--predictions", "new"]
+PAPER = [*TRAIN, "--mechanism", "paper"]
+FIT = ["fit", "release_v1_cap.safetensors", "--out", "new"]
 EVALUATE = ["evaluate", "reviews.csv", "--model", "model_v1_cap"]
-
-
-@pytest.fixture(autouse=True)
-def _workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(DATA, tmp_path / "work"))
-    # These models are so small that optimising their programs takes longer than running them.
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def write_reviews(name, digits):
@@ -57,7 +49,13 @@ def test_a_receiver_classifies_unseen_texts_from_the_release_alone(run_command, 
     if mechanism == "cap":
         assert scored["empirical"] is None
     else:
-        assert scored["empirical"].keys() == {"order", "max_divergence", "bayesian_epsilon"}
+        assert scored["empirical"].keys() == {
+            "order",
+            "max_divergence",
+            "bayesian_epsilon",
+            "infinite_pairs",
+            "pairs",
+        }
         assert 0 < scored["empirical"]["max_divergence"] < epsilon
 
     released = run_command(
@@ -161,6 +159,28 @@ def test_certified_and_empirical_figures_are_printed_apart(run_command):
         ([*PRIVATE, "--mechanism", "gaussian", "--delta", "0"], "delta must lie strictly between"),
         ([*PRIVATE, "--delta", "2"], "delta must lie strictly between"),
         ([*PRIVATE, "--mechanism", "laplace"], "one of cap, gaussian, nvib"),
+        ([*PAPER, "--no-clipping", "--release-epsilon", "8"], "--release-epsilon does not go with"),
+        (PAPER, "needs --mean-norm, or --skip-rule mean, or --no-clipping"),
+        ([*PAPER, "--mean-norm", "3"], "needs --alpha-max"),
+        ([*PAPER, "--no-clipping", "--alpha-min", "0.1"], "--alpha-min sets a clipping rule"),
+        ([*PAPER, "--mean-norm", "3", "--alpha-max", "1", "--alpha-min", "2"], "low <= high"),
+        ([*PAPER, "--skip-rule", "sigma"], "one of mean, std, alpha"),
+        ([*PAPER, "--no-clipping", "--freeze", "--fine-tune"], "--fine-tune does not go with --freeze"),
+        ([*PRIVATE, "--mean-norm", "3"], "--mean-norm does not go with --mechanism cap"),
+        ([*PRIVATE, "--learning-rate", "0.1"], "--learning-rate does not go with a frozen encoder"),
+        ([*PRIVATE, "--task-agnostic", "--fine-tune"], "--fine-tune does not go with --task-agnostic"),
+        ([*PRIVATE, "--task", "ranking"], "task must be classification or regression"),
+        ([*PRIVATE, "--task", "regression"], "regression needs different numbers"),
+        ([*PRIVATE, "--audio-column", "sentence"], "this encoder reads text"),
+        ([*PRIVATE, "--encoder", "wav2vec2"], "Name one with --audio-column"),
+        ([*PRIVATE, "--max-tokens", "1"], "max_tokens"),
+        (["train", "tfds:glue", *PRIVATE[2:]], "should name a set and a split"),
+        ([*RELEASE, "--label-epsilon", "0"], "label epsilon must be greater than 0"),
+        ([*RELEASE, "--label-column", "label"], "--label-column needs --label-epsilon"),
+        ([*RELEASE, "--label-epsilon", "1", "--label-column", "y"], "has no column 'y'"),
+        (FIT, "the release has no labels"),
+        ([*FIT, "--task", "regression"], "describe --labels"),
+        ([*EVALUATE, "--receiver", "model_v1_nvib"], "made by another model"),
         ([*PRIVATE, "--dim", "1"], "dim must be"),
         ([*PRIVATE, "--slots", "0"], "slots must be"),
         ([*PRIVATE, "--epochs", "0"], "epochs must be"),
@@ -186,7 +206,7 @@ def test_certified_and_empirical_figures_are_printed_apart(run_command):
     ],
 )
 def test_a_mistake_gets_one_message_before_any_work(run_command, monkeypatch, arguments, message):
-    monkeypatch.setattr(TextEncoder, "encode", lambda *_: pytest.fail("the slow work started"))
+    monkeypatch.setattr(Encoder, "encode", lambda *_: pytest.fail("the slow work started"))
     before = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
     outcome = run_command(main, *arguments)
     assert (outcome.status, outcome.out) == (2, "")

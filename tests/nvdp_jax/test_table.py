@@ -74,7 +74,7 @@ def test_huge_cells_and_broken_escapes_are_still_text(read):
 
 def test_a_pair_needs_both_texts():
     table = _table.read([{"question": "q", "sentence": "s"}, {"question": "q", "sentence": float("nan")}])
-    assert table.texts(table.usual_text_columns()) == [("q", "s"), None]
+    assert table.texts(["question", "sentence"]) == [("q", "s"), None]
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -113,20 +113,18 @@ def test_a_file_that_cannot_be_read_safely_gets_one_message(read, name, content,
     ("labels", "message"),
     [
         (["a", "a"], "two or more classes"),
-        (["3.8", "5.000", "0.25"] * 9, "looks like scores"),
-        (["3,8", "5", "0,25"] * 9, "looks like scores"),
         (["a", "b", "c"], "looks like ids"),
         ([str(row // 2) for row in range(1, 99)], "looks like ids"),
     ],
 )
-def test_scores_ids_and_a_single_class_are_refused(labels, message):
+def test_ids_and_a_single_class_are_refused(labels, message):
     with pytest.raises(ValueError, match=message):
-        _labels.classes_of(labels, column="label")
+        _labels.task_of(labels, column="label", name=None)
 
 
 @pytest.mark.parametrize("labels", [["b", "a"], ["1.0", "0.0"] * 2, [str(row % 77) for row in range(400)]])
 def test_classes_are_accepted(labels):
-    assert _labels.classes_of(labels, column="label") == tuple(sorted(set(labels)))
+    assert _labels.task_of(labels, column="label", name=None).labels == tuple(sorted(set(labels)))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +136,7 @@ def test_classes_are_accepted(labels):
     ],
 )
 def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
-    _labels.warn_of_slips(["good", "1"] * 2 + extra)
+    _labels.task_of(["good", "1"] * 2 + extra, column="label", name=None)
     (line,) = capsys.readouterr().err.splitlines()
     assert warning in line
 

@@ -1,0 +1,81 @@
+"""The owner's half of a certified model: a row's states, pooled to a few slots within public limits."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from _dp_io import terminal
+from _dp_io.privacy import PrivacyRecord
+from nvdp_jax import _stored
+from nvdp_jax._bounds import PAPERS_ORDER, Bounds
+from nvdp_jax._empirical import Empirical, measure
+from nvdp_jax._mechanism import Mechanism
+from nvdp_jax._network import Packed, Sender, sender_shapes
+from nvdp_jax._posterior import Posterior, Sample, clip_posterior
+from nvdp_jax._receiver import Receiver
+from nvdp_jax._rows import Items
+from nvdp_jax.encoders._encoder import Encoder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PooledSender:
+    network: Sender
+    variables: Any = dataclasses.field(repr=False)
+
+    def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
+        return self.network.mechanism.record(no_privacy=no_privacy, seeded=seeded)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"mechanism": self.network.mechanism.to_dict(), "paired": self.network.paired}
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PooledSender":
+        with _stored.parsing(source):
+            network = Sender(Mechanism.from_dict(stored["mechanism"]), bool(stored.get("paired")))
+        return cls(network, _stored.read_variables(weights, sender_shapes(network, width=encoder.width)))
+
+    def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
+        """Rows without an item stay at the fixed point, which is all zeros before clipping."""
+        mechanism = self.network.mechanism
+        shape = (len(items), mechanism.slots, mechanism.dim)
+        mean, log_std = np.zeros((2, *shape), np.float32)
+        fields: Any = (mean, log_std, np.zeros(shape[:2], np.float32) if mechanism.weighted else None)
+        for batch in encoder.encode(items, layers):
+            found = _send(self.network, self.variables, batch.states, batch.mask, batch.second)
+            for field, values in zip(fields, found, strict=True):
+                if field is not None:
+                    field[batch.rows] = np.asarray(values)[: len(batch.rows)]
+        return Posterior(*fields)
+
+    def draw(
+        self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        return self.network.mechanism.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
+
+    def outputs(
+        self, posterior: Posterior, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
+    ) -> Iterator[np.ndarray]:
+        """The receiver's outputs for one release."""
+        yield receiver._outputs(self.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)[0])
+
+    def measure(self, posterior: Posterior) -> Empirical | None:
+        mechanism = self.network.mechanism
+        if not isinstance(mechanism.limits, Bounds):
+            return None
+        with terminal.busy("Comparing all pairs"):
+            return measure(
+                clip_posterior(posterior, mechanism.limits), order=PAPERS_ORDER, delta=mechanism.delta
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _send(sender: Sender, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray) -> Any:
+    owner = jnp.where(mask, jnp.arange(len(mask))[:, None], -1)
+    tokens = Packed(states.reshape(mask.size, -1), owner.ravel(), second.ravel())
+    return sender.apply(variables, tokens, len(mask))

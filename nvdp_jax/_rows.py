@@ -1,0 +1,85 @@
+"""From a table's text or audio columns to an encoder's items, with the operator's warnings."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from _dp_io import terminal
+from nvdp_jax import _table
+from nvdp_jax.encoders._encoder import Encoder, Item
+
+Items = Sequence[Item | None]
+
+_USUAL_TEXT = (
+    *(("question", "sentence"), ("sentence1", "sentence2"), ("question1", "question2")),
+    *(("#1 String", "#2 String"), ("sentence",), ("text",)),
+)
+_USUAL_AUDIO = (("audio",), ("path",), ("file",))
+
+
+class States(NamedTuple):
+    """One row's states, kept for training on a frozen encoder."""
+
+    values: np.ndarray  # [T, H] in float16, since they take most of the memory
+    second: np.ndarray  # [T]; True on a pair's second text
+
+
+def columns(
+    table: _table.Table,
+    encoder: Encoder,
+    text_columns: Sequence[str] | None,
+    audio_column: str | None,
+    *,
+    trained: Sequence[str] = (),
+) -> Sequence[str]:
+    """The input columns: those given, else those of training, else the usual ones."""
+    if text_columns if encoder.audio else audio_column is not None:
+        kind, option = ("audio", "--audio-column") if encoder.audio else ("text", "--text-column")
+        raise ValueError(f"this encoder reads {kind}; name its input with {option} alone")
+    if given := text_columns or (audio_column is not None and [audio_column]):
+        if trained and len(given) != len(trained):
+            raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
+        return given
+    if trained:
+        return trained
+    if encoder.audio:
+        return table.first_of(_USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
+    return table.first_of(_USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
+
+
+def prepare(table: _table.Table, encoder: Encoder, names: Sequence[str]) -> list[Item | None]:
+    """Each row's item; None if it is unusable. A clip's path is relative to the table's folder."""
+    if encoder.audio:
+        paths = table.cells(names[0], option="--audio-column")
+        cells = [None if path is None else (str(table.folder / path),) for path in paths]
+        return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
+    return [encoder.prepare(row) if row else None for row in table.texts(names)]
+
+
+def noun(encoder: Encoder) -> str:
+    return "clip" if encoder.audio else "text"
+
+
+def warn_of_cuts(items: Items, encoder: Encoder) -> None:
+    if cut := sum(item.cut for item in items if item):
+        unit = "frames" if encoder.audio else "tokens"
+        terminal.warn(f"{cut} of {len(items)} rows were cut to {encoder.max_tokens} {unit}")
+
+
+def warn_of_copies(items: Items) -> None:
+    keys = [item.key for item in items if item]
+    if copies := len(keys) - len(set(keys)):
+        terminal.warn(
+            f"{copies} of {len(items)} rows are exact copies of an earlier row. The guarantee is per "
+            "row, so content released n times costs up to n times epsilon"
+        )
+
+
+def states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> list[States]:
+    found = {
+        row: States(batch.states[index, keep].astype(np.float16), batch.second[index, keep])
+        for batch in encoder.encode(items, layers)
+        for index, (row, keep) in enumerate(zip(batch.rows, batch.mask, strict=False))
+    }
+    return [found[row] for row in range(len(items))]

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 
 _TOLERATED_COST = 0.38  # relative margin lost, for each prediction changed
-_UNEVEN_COST = 0.15  # charged for each prediction that would still have to change
-_DOUBT = 0.3  # charged for each deviation of the evidence's noise
-_SURE = 0.012  # evidence, after those charges, at which the offsets apply in full
+_SURE = 0.008  # evidence at which small offsets apply in full
+_STAKE = 0.05  # what is added to that, for each unit of the offsets' variance times the evidence's noise
 _MAX_OFFSET = 6.0
 
 
@@ -26,14 +25,13 @@ class Balance(NamedTuple):
     trial: jax.Array  # [K] the offsets being tried
     smooth: jax.Array  # [K] their running mean
     applied: jax.Array  # [K] the part of `smooth` that the model uses
-    excess: jax.Array  # [K] running mean of each class's share under `trial`, less 1/K
     evidence: jax.Array  # running mean; positive if the images are shifted, negative if classes are uneven
     updates: jax.Array
 
 
 def start(classes: int) -> Balance:
-    trial, smooth, applied, excess = jnp.zeros((4, classes), jnp.float32)
-    return Balance(trial, smooth, applied, excess, jnp.float32(0), jnp.int32(0))
+    trial, smooth, applied = jnp.zeros((3, classes), jnp.float32)
+    return Balance(trial, smooth, applied, jnp.float32(0), jnp.int32(0))
 
 
 def statistics(balance: Balance, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -53,30 +51,26 @@ def _margin(logits: jax.Array) -> jax.Array:
 def step(balance: Balance, excess: jax.Array) -> Balance:
     """Moves the trial offsets against a window's noisy mean excess."""
     excess -= excess.mean()
-    gain = jnp.maximum(2 * 0.75**balance.updates, 1.0)  # quick at first, then steady enough to track
-    trial = jnp.clip(balance.trial - gain * jnp.clip(excess.size * excess, -2, 2), -_MAX_OFFSET, _MAX_OFFSET)
-    return balance._replace(
-        trial=trial,
-        smooth=0.4 * balance.smooth + 0.6 * trial,
-        excess=(balance.excess + excess) / 2,
-        updates=balance.updates + 1,
-    )
+    gain = jnp.maximum(1.4 * 0.8**balance.updates, 0.6)  # quick at first, then steady enough to track
+    trial = jnp.clip(balance.trial - gain * jnp.clip(excess.size * excess, -3, 3), -_MAX_OFFSET, _MAX_OFFSET)
+    return balance._replace(trial=trial, smooth=(balance.smooth + trial) / 2, updates=balance.updates + 1)
 
 
 def apply_if_safe(balance: Balance, evidence: jax.Array, deviation: float) -> Balance:
     """Applies the offsets as far as a window's noisy mean evidence, whose noise has `deviation`, allows."""
-    evidence = 0.7 * balance.evidence + 0.3 * evidence
-    surplus = evidence - _UNEVEN_COST * jnp.abs(balance.excess).sum() / 2 - _DOUBT * deviation
-    return balance._replace(evidence=evidence, applied=jnp.clip(surplus / _SURE, 0, 1) * balance.smooth)
+    evidence = 0.87 * balance.evidence + 0.13 * evidence
+    # Large offsets do the most harm when noise lets them through, so they need the most evidence.
+    needed = _SURE + _STAKE * jnp.var(balance.smooth) * deviation
+    return balance._replace(evidence=evidence, applied=jnp.clip(evidence / needed, 0, 1) * balance.smooth)
 
 
 def apply_as_declared(balance: Balance, deviation: float) -> Balance:
     """Applies the offsets, shrunk as in James and Stein's estimator by the `deviation` of a class's share."""
-    noise = 2 * (balance.smooth.size * deviation) ** 2
+    noise = (balance.smooth.size * deviation) ** 2 / 2
     trust = 1 - noise / jnp.maximum(jnp.mean(balance.smooth**2), noise)
     return balance._replace(applied=trust * balance.smooth)
 
 
 def window(classes: int, noise_multiplier: float) -> int:
     """How many records give a class histogram that is worth a step, in whole batches of 64."""
-    return 64 * math.ceil(max(128, classes * max(12, 3 * noise_multiplier)) / 64)
+    return 64 * math.ceil(max(128, classes * max(12, 1.5 * noise_multiplier)) / 64)

@@ -90,9 +90,9 @@ def build(
     common: dict[str, Any] = {"select": select, "microbatch_size": microbatch_size}
     rule: Rule
     if balances(noise_multiplier, records, classes):
-        # Each step answers the last histogram, so correlated noise has no long sum to cancel in.
+        # Each step answers the last histogram, so noise has only a few steps to cancel over.
         privacy = dataclasses.replace(
-            privacy, batch_size=_balance.window(classes, noise_multiplier), correlation=0.0
+            privacy, batch_size=_balance.window(classes, noise_multiplier), correlation=0.5
         )
         rule = FewClassesRule(privacy=privacy, classes=classes, balanced=balanced, **common)
     else:

@@ -42,7 +42,7 @@ class FewClassesRule:
     @property
     def _norms(self) -> Parts:
         """Each part's clip norm. The squares add up to the mechanism's."""
-        shares = (0.4, 0.6, 0.0) if self.balanced else (0.2, 0.42, 0.38)
+        shares = (0.3, 0.7, 0.0) if self.balanced else (0.2, 0.4, 0.4)
         return Parts(*(self.privacy.clip_norm * math.sqrt(share) for share in shares))
 
     def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, _balance.Balance]:
@@ -95,9 +95,9 @@ class FewClassesRule:
             balance = _balance.apply_if_safe(balance, mean.evidence / norms.evidence, noise / norms.evidence)
 
         # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
-        radius = _step_size.radius(self.classes) * (2.5 if self.balanced else 1)
+        radius = _step_size.radius(self.classes) * (2 if self.balanced else 1)
         by_path = 0.3 * math.sqrt(optax.tree.size(state.adapted)) / norms.gradient
-        rate = radius * min(by_path, 0.15 / noise if noise else math.inf)
+        rate = radius * min(by_path, 0.4 / noise if noise else math.inf)
         bias = _parameters.head_bias(model.params, self.classes)
         moved = optax.tree.add_scale(state.adapted, -rate, mean.gradient)
         adapted = _step_size.within(radius, moved | bias, model.source(moved))

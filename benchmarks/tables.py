@@ -2,29 +2,51 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-Table = Mapping[str, Mapping[str, Sequence[float]]]  # row -> column -> one value for each run
+
+class Summary(NamedTuple):
+    mean: float
+    spread: float | None = None  # the standard deviation, if there are several runs
 
 
-def publish(title: str, table: Table, plot: Path, *, unit: str, baseline: float) -> None:
-    """Prints the mean and standard deviation of each cell's runs, and plots them as bars from `baseline`."""
-    columns = list(dict.fromkeys(column for cells in table.values() for column in cells))
+Cell = Summary | Sequence[float]  # a summary, or one value for each run
+Table = Mapping[str, Mapping[str, Cell]]  # row -> column -> cell
+
+
+def summary(cell: Cell) -> Summary:
+    if isinstance(cell, Summary):
+        return cell
+    return Summary(float(np.mean(cell)), float(np.std(cell, ddof=1)) if len(cell) > 1 else None)
+
+
+def text(cell: Cell) -> str:
+    mean, spread = summary(cell)
+    return f"{round(mean, 1) + 0:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
+
+
+def show(title: str, table: Mapping[str, Mapping[str, Cell | str]]) -> None:
+    columns = _columns(table)
     print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
     for row, cells in table.items():
-        print(f"| {row} | {' | '.join(_cell(cells.get(column, ())) for column in columns)} |", flush=True)
+        found = (cells.get(column, "") for column in columns)
+        print(f"| {row} | {' | '.join(c if isinstance(c, str) else text(c) for c in found)} |", flush=True)
 
-    figure = Figure(figsize=(10, 4), dpi=80, layout="constrained")
+
+def draw(title: str, table: Table, plot: Path, *, unit: str, baseline: float) -> None:
+    """Plots each cell's mean and standard deviation as a bar from `baseline`."""
+    figure, columns = Figure(figsize=(10, 4), dpi=80, layout="constrained"), _columns(table)
     axes, width = figure.subplots(), 0.8 / len(columns)
     for index, column in enumerate(columns):
-        places, runs = zip(
-            *((i, cells[column]) for i, cells in enumerate(table.values()) if column in cells), strict=True
+        bars = {i: summary(cells[column]) for i, cells in enumerate(table.values()) if column in cells}
+        places = np.add([*bars], (index - (len(columns) - 1) / 2) * width)
+        heights, spreads = zip(
+            *((mean - baseline, spread or 0) for mean, spread in bars.values()), strict=True
         )
-        heights = [np.mean(values) - baseline for values in runs]
-        offset = (index - (len(columns) - 1) / 2) * width
-        axes.bar(np.add(places, offset), heights, width, baseline, yerr=[*map(_spread, runs)], label=column)
+        axes.bar(places, heights, width, baseline, yerr=spreads, label=column)
     axes.axhline(baseline, color="black", linewidth=1)
     axes.use_sticky_edges = False
     axes.set_xticks(range(len(table)), list(table), rotation=20, horizontalalignment="right")
@@ -34,11 +56,10 @@ def publish(title: str, table: Table, plot: Path, *, unit: str, baseline: float)
     figure.savefig(plot)
 
 
-def _spread(runs: Sequence[float]) -> float:
-    return float(np.std(runs, ddof=1)) if len(runs) > 1 else 0.0
+def publish(title: str, table: Table, plot: Path, *, unit: str, baseline: float) -> None:
+    show(title, table)
+    draw(title, table, plot, unit=unit, baseline=baseline)
 
 
-def _cell(runs: Sequence[float]) -> str:
-    if not runs:
-        return ""
-    return f"{round(float(np.mean(runs)), 1) + 0:.1f}" + (f" ± {_spread(runs):.1f}" if len(runs) > 1 else "")
+def _columns(table: Mapping[str, Mapping[str, object]]) -> list[str]:
+    return list(dict.fromkeys(column for cells in table.values() for column in cells))

@@ -40,6 +40,7 @@ PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
 }
 # The paper gives no settings for its ablation, so these borrow Tent's and guess this threshold.
 NORM_THRESHOLD = 10.0
+LOGIT_SPREAD = 1.5  # a little over that of ViT-B's logits, so that re-centring clips few of them
 
 app = terminal.new_app(__doc__)
 
@@ -48,6 +49,8 @@ def preset(method: str, form: str, mode: str) -> Setting | None:
     """The published setting, or None where a method has no such form."""
     if method == "default":
         return Setting(method, epsilon=float(form)) if form.isdecimal() else None
+    if method == "recentring":
+        return Setting(method, epsilon=float(form), rate=LOGIT_SPREAD) if form.isdecimal() else None
     original, *clipped = PUBLISHED[mode][method]
     if form in ABLATIONS and method != "tent":
         return None
@@ -93,7 +96,7 @@ def main(
     shift: Annotated[
         list[str] | None, typer.Option(help="A corruption, clean or imagenet_r; or all 15.")
     ] = None,
-    method: Annotated[list[str] | None, typer.Option(help="A published one or default; or all.")] = None,
+    method: Annotated[list[str] | None, typer.Option(help="A published one, default or recentring.")] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
     episodic: Annotated[bool, typer.Option("--episodic", help="Reset before each shift.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Images for each shift.")] = None,
@@ -108,7 +111,7 @@ def main(
     methods, forms = method or [*PUBLISHED[mode], "default"], form or FORMS
     _require_among([source], [*imagenet.SOURCES])
     _require_among(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
-    _require_among(methods, [*PUBLISHED[mode], "default"])
+    _require_among(methods, [*PUBLISHED[mode], "default", "recentring"])
     _require_among(forms, FORMS + ABLATIONS)
     if imagenet.RENDITIONS in shifts and len(shifts) > 1:
         raise ValueError("imagenet_r has classes of its own, so it runs alone")

@@ -25,6 +25,8 @@ from tta_jax._methods import Method
 from tta_jax._settings import EARLY_LAYERS_ONLY, METHODS
 from tta_jax.models._common import early_norms
 
+from recentring import RecentringRule
+
 BATCH = 64
 DELTA = 1e-6
 # The paper's alternatives to per-example clipping, each applied to Tent.
@@ -35,9 +37,9 @@ ADDITIONS = ("correlated noise", "window of 4", "anchoring", "safe filter")
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """`method` is "unadapted", "default", "balanced" or a published one, whose `form` is "original",
-    "clip-only", "private" or one of `ABLATIONS` or `ADDITIONS`.
-    For the norm filter, `clip_norm` is the threshold."""
+    """`method` is "unadapted", "default", "balanced", "recentring" or a published one, whose `form` is
+    "original", "clip-only", "private" or one of `ABLATIONS` or `ADDITIONS`.
+    For the norm filter, `clip_norm` is the threshold; for re-centring, `rate` is the logits' spread."""
 
     method: str
     form: str = "private"
@@ -148,6 +150,9 @@ class Runner:
                 balanced=setting.method == "balanced",
                 microbatch_size=self.microbatch_size,
             )
+        if setting.method == "recentring":
+            noise = dp_jax.Gaussian.calibrate(setting.epsilon, delta=DELTA, clip_norm=1.0, batch_size=BATCH)
+            return Adapter(noise, self.apply_fn, RecentringRule(noise, self.classes, rate), 1)
         method = tta_jax.eata(fisher=fisher) if setting.method == "eata" else METHODS[setting.method]()
         optimizer, privacy = optax.sgd(jnp.float32(rate), 0.9), None
         window = 4 if setting.form == "window of 4" else 1

@@ -70,6 +70,11 @@ class Study:
     def shifts(self, seed: int) -> list[Segment]:
         return [self.segment("score", shift, seed) for shift in fashion.SHIFTS["score"]]
 
+    def three_classes(self, seed: int) -> Segment:
+        return self.segment(
+            "score", "clean", seed, prior=[float(c in THREE_CLASSES[seed]) for c in range(10)]
+        )
+
     def gain(
         self, setting: Setting, stream: Sequence[Segment], *, episodic: bool = True, last: int = 0
     ) -> float:
@@ -86,6 +91,9 @@ class Study:
         stream = [self.segment("tune", shift, 0) for shift in TUNING_SHIFTS]
         clipped = setting.form in ("clip-only", "private", "batch clipping", *ADDITIONS)
         start = (0.1 if clipped else 0.003) / (1 if episodic else 3) / (3 if setting.epsilon == 1 else 1)
+
+        if setting.method == "recentring":
+            start = 3.0
 
         def at(power: int) -> Setting:
             return dataclasses.replace(setting, rate=start * 3.0**power)
@@ -120,12 +128,11 @@ def default_table(study: Study) -> None:
         gains = {
             name: study.gain(setting, [s]) for name, s in zip(fashion.SHIFTS["score"], shifts, strict=True)
         }
-        three = [float(label in THREE_CLASSES[seed]) for label in range(10)]
         tail = np.random.default_rng(seed).permutation(1 / np.arange(1, 11)).tolist()
         gains |= {
             "mean of the shifts": study.gain(setting, shifts),
             "clean": study.gain(setting, [clean]),
-            "three classes": study.gain(setting, [study.segment("score", "clean", seed, prior=three)]),
+            "three classes": study.gain(setting, [study.three_classes(seed)]),
             "long tail": study.gain(setting, [study.segment("score", "clean", seed, prior=tail)]),
             "long tail, noisy": study.gain(
                 setting, [study.segment("score", "gaussian noise", seed, prior=tail)]
@@ -170,11 +177,28 @@ def additions_table(study: Study) -> None:
     study.publish("additions", "additions to private Tent, continual", table)
 
 
+def recentring_table(study: Study) -> None:
+    streams = {
+        "mean of the shifts": study.shifts,
+        "clean": lambda seed: [study.segment("score", "clean", seed)],
+        "three classes": lambda seed: [study.three_classes(seed)],
+    }
+    settings = {f"eps {e}": study.tuned(Setting("recentring", epsilon=float(e)), True) for e in (10, 1)}
+    table = {
+        row: {
+            column: [study.gain(setting, stream(seed)) for seed in SEEDS]
+            for column, setting in settings.items()
+        }
+        for row, stream in streams.items()
+    }
+    study.publish("recentring", "private re-centring, episodic", table)
+
+
 @app.command()
 def main(
     model: Annotated[str, typer.Option(help="vit or convnext.")] = "vit",
     table: Annotated[
-        list[str] | None, typer.Option(help="default, episodic, continual, ablation, additions.")
+        list[str] | None, typer.Option(help="default, episodic, continual, ablation, additions, recentring.")
     ] = None,
     method: Annotated[list[str] | None, typer.Option(help="The published methods to run; or all.")] = None,
     data: Annotated[
@@ -188,6 +212,7 @@ def main(
         "continual": lambda study: methods_table(study, method or [*METHODS], episodic=False),
         "ablation": ablation_table,
         "additions": additions_table,
+        "recentring": recentring_table,
     }
     if (
         unknown := ({model} - {*fashion.MODELS})

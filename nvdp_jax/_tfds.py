@@ -1,5 +1,6 @@
 """The rows of a prepared tensorflow-datasets split, such as `tfds:glue/sst2:validation`."""
 
+import os
 from typing import Any
 
 PREFIX = "tfds:"
@@ -16,7 +17,7 @@ def rows(address: str) -> list[dict[str, Any]]:
     except ImportError as error:
         raise ValueError(f"reading {address} needs the `tfds` extra: pip install 'dp-jax[tfds]'") from error
     try:
-        builder = read_only_builder.builder_from_files(name)
+        builder = read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
         source = builder.as_data_source(split)
     except Exception as error:  # its errors share no base class
         cause = str(error).strip().partition("\n")[0]

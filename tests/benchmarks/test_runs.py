@@ -1,6 +1,3 @@
-import importlib
-from pathlib import Path
-
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -15,12 +12,6 @@ LABELS = (IMAGES - 0.3 * np.arange(3)).argmax(-1)[:, :, 0, 0]
 
 def apply(params, images):
     return images[:, 0, 0] * params["norm"]["scale"] + params["norm"]["bias"]
-
-
-@pytest.fixture
-def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module
 
 
 @pytest.mark.parametrize("episodic", [False, True])
@@ -55,3 +46,16 @@ def test_the_preset_reads_the_published_settings(benchmark):
     assert preset("deyo", "clip-only", "episodic") == setting("deyo", "clip-only", clip_norm=35, rate=0.005)
     assert preset("sar", "original", "continual").rate == 0.005
     assert preset("default", "original", "continual") is None
+
+
+def test_recentring_removes_a_constant_shift_of_the_logits(benchmark, tmp_path):
+    runs = benchmark("tta_runs")
+    labels = np.arange(1024) % 3
+    images = np.float32(np.eye(3)[labels] + [2, 0, -2]).reshape(16, 64, 1, 1, 3)
+    stream = [runs.Segment("shifted", 1024, lambda: zip(images, labels.reshape(16, 64), strict=True))]
+    runner = runs.Runner(apply, PARAMS, 3, tmp_path)
+    assert runs.percent(runner.run(runs.Setting("unadapted"), stream)) < 34
+    assert (
+        runs.percent(runner.run(runs.Setting("recentring", epsilon=10.0, rate=2.5), stream), second_half=True)
+        == 100
+    )

@@ -1,0 +1,142 @@
+"""The score on GLUE against the certified epsilon, for each mechanism and four baselines. It resumes."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import nvdp_jax
+from _dp_io import terminal
+from nvdp_jax import _fitting, _labels, _receiver, _rows, _table
+from nvdp_jax._label_noise import LabelNoise
+from nvdp_jax._network import Head
+from nvdp_jax._tasks import Classes
+from nvdp_jax.encoders._encoder import Encoder
+
+import glue
+import nvdp_runs
+import tables
+
+EPSILONS = (1.0, 2.0, 4.0, 8.0, 16.0)
+RAW, RESPONSE = "noise on the raw embedding", "randomised response on a local prediction"
+METHODS = ("cap", "gaussian", "nvib", RAW, RESPONSE)
+
+app = terminal.new_app(__doc__)
+
+
+@dataclasses.dataclass(eq=False)
+class Study:
+    """Each method gives its score's mean and spread over noise draws, in percent."""
+
+    split: glue.Split
+    load: Callable[[], Encoder]
+    tuning: dict[str, Any]
+
+    @functools.cached_property
+    def noiseless(self) -> nvdp_jax.Model:
+        return nvdp_jax.train(self.split.training, encoder=self.load(), no_privacy=True, **self.tuning)
+
+    def labels(self, rows: glue.Rows) -> list[Any]:
+        model = self.noiseless
+        return _labels.read(_table.read(rows), str(model.label_column), model.receiver._task)
+
+    def score(self, outputs: np.ndarray) -> float:
+        metrics = self.noiseless.receiver._task.metrics(self.labels(self.split.scored), outputs)
+        return 100 * next(iter(metrics.values()))
+
+    def no_noise(self) -> tables.Summary:
+        return tables.Summary(100 * self.noiseless.evaluate(self.split.scored, draws=1).score)
+
+    def majority(self) -> tables.Summary:
+        if not self.noiseless.receiver.labels:
+            return tables.Summary(0.0)
+        ((commonest, _),) = collections.Counter(self.labels(self.split.training)).most_common(1)
+        return tables.Summary(100 * np.mean(np.array(self.labels(self.split.scored)) == commonest).item())
+
+    def private(self, method: str, epsilon: float) -> tables.Summary:
+        if method in (RAW, RESPONSE):
+            return tables.summary((self.raw if method == RAW else self.response)(epsilon))
+        settings = {"mechanism": method, "release_epsilon": epsilon, **self.tuning}
+        model = nvdp_jax.train(self.split.training, encoder=self.load(), **settings)
+        return nvdp_runs.percent(nvdp_runs.evaluation(model, self.split.scored))
+
+    def response(self, epsilon: float) -> list[float]:
+        receiver = self.noiseless.receiver
+        predicted = receiver.predict(self.noiseless.release(self.split.scored, no_privacy=True))
+        noise = LabelNoise(receiver._task, epsilon)
+        answers = (noise.draw(predicted, insecure_seed=None) for _ in range(nvdp_runs.DRAWS))
+        if isinstance(noise.task, Classes):
+            return [self.score(np.eye(noise.answers)[told]) for told in answers]
+        centres = np.linspace(noise.task.low, noise.task.high, 2 * noise.answers + 1)[1::2]
+        return [self.score(noise.task.goals(centres[told])) for told in answers]
+
+    def embeddings(self, rows: glue.Rows) -> np.ndarray:
+        model = self.noiseless
+        items = [
+            item for item in _rows.prepare(_table.read(rows), model._encoder, model.text_columns) if item
+        ]
+        states = _rows.states(model._encoder, items, model._layers)
+        return np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])
+
+    def raw(self, epsilon: float) -> list[float]:
+        """Gaussian noise on the mean state, centred and normalised, with a head trained on such releases."""
+        training, scored = self.embeddings(self.split.training), self.embeddings(self.split.scored)
+        box = nvdp_jax.calibrate_bounds(epsilon, delta=1e-5, slots=1, dim=training.shape[1])
+
+        def release(vectors: np.ndarray) -> nvdp_jax.Sample:
+            mean: Any = (vectors - training.mean(axis=0))[:, None]
+            mean *= box.mean_norm / np.linalg.norm(mean, axis=-1, keepdims=True)
+            return nvdp_jax.release(nvdp_jax.Posterior(mean, 0 * mean), box)
+
+        task = self.noiseless.receiver._task
+        goals = task.goals(self.labels(self.split.training))
+        variables, head = _fitting.fit_head(release(training), goals, task.loss, seed=0), Head(task.outputs)
+        return [
+            self.score(_receiver.outputs(head, variables, release(scored))) for _ in range(nvdp_runs.DRAWS)
+        ]
+
+
+@app.command()
+def main(
+    source: glue.Source,
+    tasks: glue.Tasks = None,
+    encoder: nvdp_runs.EncoderName = nvdp_runs.MINILM,
+    method: Annotated[list[str] | None, typer.Option(help=f"{'; '.join(METHODS)}.")] = None,
+    epsilon: Annotated[list[float] | None, typer.Option(help="By default 1, 2, 4, 8 and 16.")] = None,
+    fine_tune: Annotated[int, typer.Option(min=0, help="Epochs of fine-tuning, for each cell.")] = 0,
+    baselines: Annotated[bool, typer.Option(help="Add the noiseless model and the majority class.")] = True,
+    limit: glue.Limit = None,
+    held_out: glue.HeldOut = False,
+    out: nvdp_runs.Out = nvdp_runs.RUNS,
+) -> None:
+    methods, load = (
+        nvdp_runs.chosen(method, METHODS),
+        functools.cache(lambda: nvdp_runs.encoder(encoder, out)),
+    )
+    tuning = {"fine_tune": True, "epochs": fine_tune} if fine_tune else {}
+    for task in tasks or glue.TASKS:
+        study = Study(glue.load(source, task, limit=limit, held_out=held_out), load, tuning)
+
+        def cell(run: Callable[..., tables.Summary], *arguments: Any, study: Study = study) -> tables.Summary:
+            key = (encoder, study.split.name, tuning, run.__name__, arguments)
+            return tables.Summary(*nvdp_runs.remembered(out, key, functools.partial(run, *arguments)))
+
+        table = {
+            name: {f"eps {value:g}": cell(study.private, name, value) for value in epsilon or EPSILONS}
+            for name in methods
+        }
+        title, floor = f"{task}, {Path(encoder).name}{', fine-tuned' * bool(fine_tune)}", 0.0
+        plot = out / f"certified-{title.replace(', ', '-')}.png"
+        if baselines:
+            floor = cell(study.majority).mean
+            title += f" (no noise: {cell(study.no_noise).mean:.1f}; majority class: {floor:.1f})"
+        tables.publish(title, table, plot, unit="accuracy or Pearson, %", baseline=floor)
+
+
+if __name__ == "__main__":
+    terminal.run(app)

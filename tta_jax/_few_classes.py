@@ -88,11 +88,10 @@ class FewClassesRule:
             mean = optax.tree.scale(window / state.window.filled, mean)
         noise = self.privacy.noise_multiplier * self.privacy.clip_norm / window
         balance = _balance.step(state.memory, mean.excess / norms.excess)
-        if self.balanced:
-            sampling = 1 / math.sqrt(self.classes * window)
-            balance = _balance.apply_as_declared(balance, math.hypot(noise / norms.excess, sampling))
-        else:
-            balance = _balance.apply_if_safe(balance, mean.evidence / norms.evidence, noise / norms.evidence)
+        sampling = 1 / math.sqrt(self.classes * window)
+        balance = _balance.apply_shrunk(balance, math.hypot(noise / norms.excess, sampling))
+        if not self.balanced:
+            balance = _balance.keep_if_safe(balance, mean.evidence / norms.evidence, noise / norms.evidence)
 
         # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
         radius = _step_size.radius(self.classes) * (2 if self.balanced else 1)

@@ -160,4 +160,5 @@ class PaperSender:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _pass(network: Network, variables: Any, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
-    return network.apply(variables, key, states, mask)
+    found: Any = network.apply(variables, key, states, mask)
+    return found._replace(kl=None)  # only training needs it, and it is slow to compile

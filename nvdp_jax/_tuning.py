@@ -105,11 +105,14 @@ def tune(
     def run(params: Any, part: _Part, left: float) -> tuple[jax.Array, Callable[[], Any]]:
         """A part's summed validation loss, and a function that gives its summed gradient."""
         states, mask, pull = forward(params["encoder"], part)
+        # The network is slow to compile and quick to run, so neighbouring lengths share one shape.
+        spare = ((0, 0), (0, (1 << (part.length - 1).bit_length()) - part.length))
+        states, mask = jnp.pad(states, (*spare, (0, 0))), np.pad(mask, spare)
         padded = np.pad(goals[part.rows], ((0, part.size - len(part.rows)), (0, 0)))
         loss, (own, back) = _gradient(
             objective, frozen, params["network"], states, mask, padded, random.integers(2**31), left
         )
-        return loss, lambda: {"encoder": pull(back), "network": own}
+        return loss, lambda: {"encoder": None if frozen else pull(back[:, : part.length]), "network": own}
 
     params: Any = {"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)}
     states, mask, _ = forward(params["encoder"], plan[0][0][0])

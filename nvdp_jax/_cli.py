@@ -181,9 +181,13 @@ def fit_command(
     release = Release.load(file)
     receiver = fit(release, labels, label_column=label_column, task=task)
     receiver.save(out)
+    if labels is not None:
+        terminal.warn("The head does not protect the labels given as --labels.")
+    privacy = receiver._privacy or release.privacy
     terminal.report(
-        {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
-        f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.",
+        {"out": str(out), "records": len(release), "privacy": privacy.to_dict()},
+        f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.\n"
+        f"The release: {_report.guarantee(privacy)}",
         as_json=as_json,
     )
 

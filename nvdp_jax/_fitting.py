@@ -1,7 +1,7 @@
 """A receiver's own head, trained on a release alone. It costs the release's rows no further privacy."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ import optax
 
 from _dp_io import terminal
 from accounting import _checks
-from nvdp_jax import _labels, _receiver, _table
+from nvdp_jax import _labels, _table
 from nvdp_jax._network import Head
 from nvdp_jax._posterior import Sample
 from nvdp_jax._receiver import Receiver
@@ -19,13 +19,10 @@ from nvdp_jax._release_file import Release
 from nvdp_jax._tasks import Loss
 
 _BATCH_SIZE = 256
-_ROUNDS, _STEPS_PER_ROUND = 40, 20
-_PATIENCE = 8
-_HELD_OUT = 0.15
-_LEAST_TO_HOLD_OUT = 100
-_OPTIMISER = optax.flatten(
-    optax.adamw(optax.linear_schedule(5e-3, 0.0, _ROUNDS * _STEPS_PER_ROUND), weight_decay=0.1)
-)
+_STEPS = 800
+_PRECISION = 2.5  # of the prior on each weight
+_OPTIMISER = optax.flatten(optax.adam(optax.linear_schedule(1e-2, 0.0, _STEPS)))
+_OWN_LABELS = "the labels that the head was fitted with"
 
 
 def fit(
@@ -49,6 +46,7 @@ def fit(
         seed: For the start and the batches. No guarantee depends on it.
     """
     _checks.seed("seed", seed)
+    column = None
     if labels is not None:
         table = _table.read(labels)
         column = _labels.usual_column(table) if label_column is None else label_column
@@ -67,8 +65,16 @@ def fit(
         loss, goals = release._label_noise.objective(release.labels)
     sample = jax.tree.map(lambda field: np.asarray(field)[rows], release.sample)
     variables = fit_head(sample, goals, loss, seed=seed)
+    privacy = release.privacy
+    if labels is not None:
+        privacy = dataclasses.replace(privacy, not_covered=(_OWN_LABELS, *privacy.not_covered))
     return Receiver(
-        model_id=release.model_id, _task=chosen, _row_shape=sample.z.shape[1:], _variables=variables
+        model_id=release.model_id,
+        _task=chosen,
+        _row_shape=sample.z.shape[1:],
+        _variables=variables,
+        _label_column=column,
+        _privacy=privacy,
     )
 
 
@@ -93,32 +99,32 @@ def _places(table: _table.Table, size: int) -> Sequence[int]:
 
 
 def fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any:
-    """The variables of a `Head`, from the round that does best on rows held out."""
+    """The variables of a `Head` that are likeliest under a Gaussian prior, which matters for few rows."""
     random, head = np.random.default_rng(seed), Head(goals.shape[1])
-    order = random.permutation(len(goals))
-    held, rows = np.split(order, [round(_HELD_OUT * len(order)) if len(order) >= _LEAST_TO_HOLD_OUT else 0])
 
     def take(index: np.ndarray) -> Sample:
         return jax.tree.map(lambda field: field[index], sample)
 
-    variables = jax.jit(head.init)(jax.random.key(random.integers(2**31)), take(rows[:1]))
-    moments, best, least, waited = _OPTIMISER.init(variables), variables, math.inf, 0
-    for _ in terminal.progress(range(_ROUNDS), "Fitting"):
-        if waited == _PATIENCE:
-            continue
-        for batch in random.choice(rows, (_STEPS_PER_ROUND, _BATCH_SIZE)):
-            variables, moments = _step(head, loss, variables, moments, take(batch), goals[batch])
-        found: Any = _receiver.outputs(head, variables, take(held))
-        error = float(loss(found, goals[held]).mean()) if held.size else 0.0
-        best, least, waited = (variables, error, 0) if error <= least else (best, least, waited + 1)
-    return best
+    variables = jax.jit(head.init)(jax.random.key(random.integers(2**31)), take(np.zeros(1, int)))
+    # Noisy regression goals have a large variance, and are that much weaker as evidence.
+    spread = max(float(goals.var()), 1.0) if head.outputs == 1 else 1.0
+    moments, penalty = _OPTIMISER.init(variables), _PRECISION * spread / len(goals)
+    for batch in terminal.progress(random.integers(len(goals), size=(_STEPS, _BATCH_SIZE)), "Fitting"):
+        variables, moments = _step(head, loss, variables, moments, take(batch), goals[batch], penalty)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables)):
+        raise ValueError(
+            "fitting gave weights that are not finite; the release's labels are too noisy to use"
+        )
+    return variables
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(head: Head, loss: Loss, variables: Any, moments: Any, sample: Sample, goals: jax.Array) -> Any:
+def _step(
+    head: Head, loss: Loss, variables: Any, moments: Any, sample: Sample, goals: jax.Array, penalty: float
+) -> Any:
     def mean_loss(variables: Any) -> jax.Array:
         outputs: Any = head.apply(variables, sample)
-        return loss(outputs, goals).mean()
+        return loss(outputs, goals).mean() + penalty * optax.tree.norm(variables, squared=True) / 2
 
     updates, moments = _OPTIMISER.update(jax.grad(mean_loss)(variables), moments, variables)
     return optax.apply_updates(variables, updates), moments

@@ -15,6 +15,7 @@ from dp_jax._host_random import HostRandom
 from nvdp_jax._tasks import Classes, Loss, Task
 
 _MOST_BINS = 64
+_CERTAIN = 100.0  # an epsilon past which flips no longer show in a float32 loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ class LabelNoise:
         """A loss and its goals that are least, in expectation, where the loss on true labels is."""
         task, told = self.task, -math.expm1(self._log_redraw)
         if isinstance(task, Classes):
-            return _answer_loss, np.float32(self.epsilon) * (
+            return _answer_loss, np.float32(min(self.epsilon, _CERTAIN)) * (
                 np.eye(self.answers, dtype=np.float32)[answers] - 1
             )
         offsets = (answers + 0.5) / self.answers - 0.5

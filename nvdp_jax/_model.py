@@ -126,15 +126,18 @@ class Model:
     ) -> Evaluation:
         """Scores `draws` releases of the labelled rows of `data`, none of which is kept.
 
-        `receiver` is one from `fit`, to score in place of the model's own.
+        `receiver` is one from `fit`, to score in place of the model's own. If it had labels of its own,
+        their column is the default.
         """
         _checks.seed("insecure_seed", insecure_seed)
         draws = _checks.integer("draws", draws)
+        if no_privacy and isinstance(self._sender, PaperSender) and self._sender.network.paper.noisy:
+            raise ValueError("a published model's noise is part of it; evaluate it without --no-privacy")
         reader = receiver or self.receiver
         reader._require_model(self.model_id)
         table, task = _table.read(data), reader._task
         columns = _rows.columns(table, self._encoder, text_columns, audio_column, trained=self._columns)
-        column = label_column or self.label_column or _labels.usual_column(table)
+        column = label_column or reader._label_column or self.label_column or _labels.usual_column(table)
         _labels.require_some(table, column, task)
         labels = _labels.known(table, column, task, missing="are not scored", unknown="count as wrong")
         items = self._items(table, columns)

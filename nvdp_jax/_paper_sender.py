@@ -24,9 +24,7 @@ from nvdp_jax._tasks import Loss
 from nvdp_jax._token_measures import TokenEmpirical, measure_tokens
 from nvdp_jax.encoders._encoder import Batch, Encoder
 
-_NOT_COVERED = (
-    "everything: the published model has no certificate, and two inputs can be told apart for certain"
-)
+_NOT_COVERED = "everything: the published model has no certificate"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from _dp_io import checkpoints, files
+from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
 from nvdp_jax import _stored, _tasks
 from nvdp_jax._network import Head, head_shapes
@@ -20,7 +21,7 @@ FOLDER = "receiver"
 _SETTINGS = "receiver.json"
 _FORMAT_VERSION = 1
 _VALUES_PER_BATCH = 2**20
-NO_HEAD = "a task-agnostic model has no head; train one on a release with `nvdp fit`, and use its folder"
+NO_HEAD = "a task-agnostic model has no head; give one from `nvdp fit` as --model, or to evaluate --receiver"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +38,8 @@ class Receiver:
     _task: _tasks.Task
     _row_shape: tuple[int, int]
     _variables: Any = dataclasses.field(repr=False)
+    _label_column: str | None = None  # of a receiver's own labels
+    _privacy: PrivacyRecord | None = None  # of a head fresh from `fit`
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -73,10 +76,14 @@ class Receiver:
         """Writes a new folder."""
         slots, dim = self._row_shape
         settings = {"model_id": self.model_id, **self._task.to_dict(), "slots": slots, "dim": dim}
+        if self._label_column is not None:
+            settings["label_column"] = self._label_column
         with files.staged(Path(folder)) as draft:
             draft.mkdir()
             files.write_json(draft / _SETTINGS, {"format_version": _FORMAT_VERSION, **settings})
             _stored.write_variables(draft / checkpoints.WEIGHTS, self._variables)
+            if self._privacy:
+                self._privacy.write(draft)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Receiver":
@@ -93,9 +100,12 @@ class Receiver:
         with _stored.parsing(path):
             model_id, task = _stored.text(stored, "model_id"), _tasks.from_dict(stored)
             slots, dim = (_checks.integer(key, stored[key]) for key in ("slots", "dim"))
+            column = _stored.text(stored, "label_column") if "label_column" in stored else None
         like = head_shapes(task.outputs, slots=slots, dim=dim)
         variables = _stored.read_variables(folder / checkpoints.WEIGHTS, like)
-        return cls(model_id=model_id, _task=task, _row_shape=(slots, dim), _variables=variables)
+        return cls(
+            model_id=model_id, _task=task, _row_shape=(slots, dim), _variables=variables, _label_column=column
+        )
 
 
 def outputs(head: Head, variables: Any, sample: Sample) -> np.ndarray:

@@ -56,14 +56,14 @@ def step(balance: Balance, excess: jax.Array) -> Balance:
     return balance._replace(trial=trial, smooth=(balance.smooth + trial) / 2, updates=balance.updates + 1)
 
 
-def apply_shrunk(balance: Balance, deviation: float) -> Balance:
+def apply_shrunk(balance: Balance, deviation: jax.Array) -> Balance:
     """Applies the offsets, shrunk as in James and Stein's estimator by the `deviation` of a class's share."""
     noise = (balance.smooth.size * deviation) ** 2 / 2
     trust = 1 - noise / jnp.maximum(jnp.mean(balance.smooth**2), noise)
     return balance._replace(applied=trust * balance.smooth)
 
 
-def keep_if_safe(balance: Balance, evidence: jax.Array, deviation: float) -> Balance:
+def keep_if_safe(balance: Balance, evidence: jax.Array, deviation: jax.Array | float) -> Balance:
     """Keeps as much of the offsets as a window's noisy mean evidence, whose noise has `deviation`, allows."""
     evidence = 0.87 * balance.evidence + 0.13 * evidence
     # Large offsets do the most harm when noise lets them through, so they need the most evidence.

@@ -38,6 +38,8 @@ def default_adapter(
 ) -> Adapter:
     """The adapter that `dp-tta adapt` uses. It needs no tuning, and takes batches of any size.
 
+    It updates at most once a batch, so it learns best from batches no larger than `privacy.batch_size`.
+
     With up to 40 classes and enough records, it evens out the predicted classes through the head's bias,
     if a private test finds that safe, and takes small entropy steps. Otherwise it is Tent with correlated
     noise. Either way the parameters stay within a public distance of the source model, and everything

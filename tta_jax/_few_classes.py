@@ -6,6 +6,7 @@ clip norm, so a single noisy sum pays for all three.
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,15 +40,18 @@ class FewClassesRule:
     select: Callable[[PyTree], Adapted]
     microbatch_size: int | None
 
-    @property
-    def _norms(self) -> Parts:
-        """Each part's clip norm. The squares add up to the mechanism's."""
-        shares = (0.3, 0.7, 0.0) if self.balanced else (0.2, 0.4, 0.4)
+    def _norms(self, steers: bool) -> Parts:
+        """Each part's clip norm. The squares add up to the mechanism's. Only a head's bias can be steered."""
+        shares = (1.0, 0.0, 0.0) if not steers else (0.3, 0.7, 0.0) if self.balanced else (0.2, 0.4, 0.4)
         return Parts(*(self.privacy.clip_norm * math.sqrt(share) for share in shares))
 
     def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, _balance.Balance]:
-        adapted = self.select(params) | _parameters.head_bias(params, self.classes)
-        return adapted, optax.EmptyState(), _balance.start(self.classes)
+        if not (bias := _parameters.head_bias(params, self.classes)) and self.balanced:
+            warnings.warn(
+                f"balanced=True has no effect: no single dense layer has a bias for {self.classes} classes",
+                stacklevel=3,
+            )
+        return self.select(params) | bias, optax.EmptyState(), _balance.start(self.classes)
 
     def zeros(self, adapted: Adapted) -> Parts:
         evidence = None if self.balanced else jnp.zeros((), jnp.float32)
@@ -56,8 +60,8 @@ class FewClassesRule:
     def gather(
         self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
-        balance, norms = state.memory, self._norms
         bias = {name: state.adapted[name] for name in _parameters.head_bias(model.params, self.classes)}
+        balance, norms = state.memory, self._norms(bool(bias))
         point = _devices.local_copy(state.adapted, (inputs, mask))
 
         def loss(adapted: Adapted, example: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -69,13 +73,11 @@ class FewClassesRule:
             full = _objectives.class_logits(logits)
             if full.shape[1] != self.classes:
                 raise ValueError(f"classes={self.classes}, but the model has {full.shape[1]}")
-            excess, evidence = _balance.statistics(balance, full - balance.applied if bias else full)
-            total = Parts(
-                _clipping.clip_and_sum(grads, norms.gradient, keep),
-                _clipping.clip_and_sum(excess * norms.excess, norms.excess, keep),
-                None
-                if self.balanced
-                else _clipping.clip_and_sum(evidence * norms.evidence, norms.evidence, keep),
+            excess, evidence = _balance.statistics(balance, full - balance.applied)
+            each = Parts(grads, excess * norms.excess, evidence * norms.evidence)
+            total = Parts._make(
+                _clipping.clip_and_sum(values, norm, keep) if norm else zero
+                for values, norm, zero in zip(each, norms, self.zeros(point), strict=True)
             )
             return total, logits
 
@@ -83,21 +85,23 @@ class FewClassesRule:
         return total, balance, logits
 
     def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:
-        norms, window = self._norms, self.privacy.batch_size
-        if state.window:  # it may be overfull; masked slots count too, so its size is public
-            mean = optax.tree.scale(window / state.window.filled, mean)
-        noise = self.privacy.noise_multiplier * self.privacy.clip_norm / window
-        balance = _balance.step(state.memory, mean.excess / norms.excess)
-        sampling = 1 / math.sqrt(self.classes * window)
-        balance = _balance.apply_shrunk(balance, math.hypot(noise / norms.excess, sampling))
-        if not self.balanced:
+        bias, window = _parameters.head_bias(model.params, self.classes), self.privacy.batch_size
+        norms, balance = self._norms(bool(bias)), state.memory
+        # A window may be overfull. Masked slots count too, so its size is public.
+        slots = state.window.filled if state.window else window
+        mean = optax.tree.scale(window / slots, mean)
+        noise = self.privacy.noise_multiplier * self.privacy.clip_norm / slots
+        if norms.excess:
+            balance = _balance.step(balance, mean.excess / norms.excess)
+            sampling = jax.lax.rsqrt(jnp.float32(self.classes * slots))
+            balance = _balance.apply_shrunk(balance, jnp.hypot(noise / norms.excess, sampling))
+        if norms.evidence:
             balance = _balance.keep_if_safe(balance, mean.evidence / norms.evidence, noise / norms.evidence)
 
         # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
-        radius = _step_size.radius(self.classes) * (2 if self.balanced else 1)
+        radius = _step_size.radius(self.classes) * (2 if self.balanced and bias else 1)
         by_path = 0.3 * math.sqrt(optax.tree.size(state.adapted)) / norms.gradient
-        rate = radius * min(by_path, 0.4 / noise if noise else math.inf)
-        bias = _parameters.head_bias(model.params, self.classes)
+        rate = radius / jnp.maximum(1 / by_path, noise / 0.4)
         moved = optax.tree.add_scale(state.adapted, -rate, mean.gradient)
         adapted = _step_size.within(radius, moved | bias, model.source(moved))
         for name, source in bias.items():

@@ -49,9 +49,10 @@ def adapt_folder(
     state, step = adapter.init(classifier.params), jax.jit(adapter.step)
     online: list[Prediction] = []
     stream = _images.shuffled(paths, chosen.insecure_seed)
-    for batch in _images.batches(
-        stream, classifier, chosen.batch_size, "Adapting", chosen.batches_per_update
-    ):
+    size = chosen.batch_size
+    if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
+        size = min(size, adapter.privacy.batch_size)
+    for batch in _images.batches(stream, classifier, size, "Adapting", chosen.batches_per_update):
         state, logits = step(classifier.params, state, batch.pixels, batch.readable)
         online += _predictions.from_logits(batch, logits, classifier.labels, folder)
 

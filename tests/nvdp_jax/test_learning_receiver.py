@@ -71,6 +71,20 @@ def test_a_file_with_labels_shows_nothing_of_the_true_ones_but_the_answers():
         Release.load("bad")
 
 
+@pytest.mark.parametrize("label_epsilon", [1.0, 1e39])
+def test_a_head_does_not_memorise_a_small_releases_flipped_labels(label_epsilon):
+    def release(rows, seed):
+        mean = np.eye(8)[0] * np.resize([1, -1], (rows, 1, 1))
+        cap, noise = nvdp_jax.Cap(slots=1, dim=8, epsilon=8), LabelNoise(Classes(("a", "b")), label_epsilon)
+        sample = nvdp_jax.release(nvdp_jax.Posterior(mean, mean), cap, insecure_seed=seed)
+        labels = noise.draw(["a", "b"] * (rows // 2), insecure_seed=seed + 1)
+        return Release(sample=sample, privacy=None, model_id="", labels=labels, _label_noise=noise)
+
+    for seed in (0, 2, 4):
+        predicted = nvdp_jax.fit(release(100, seed)).predict(release(1000, 9))
+        assert np.mean(np.array(predicted) == ["a", "b"] * 500) > 0.9
+
+
 def write(name, header, rows):
     Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in [header, *rows]))
 
@@ -86,8 +100,14 @@ def test_a_receiver_learns_from_randomised_labels_or_its_own(run_command):
     assert run_command(main, *evaluate).json["score"] > 0.95
 
     # Another task, with labels for some rows only and in another order.
-    write("own.csv", ("Row", "label"), [(row, ("x", "y")[row % 2]) for row in range(61, 0, -1)])
-    run_command(main, "fit", "z", "--out", "own", "--labels", "own.csv")
+    write("own.csv", ("Row", "topic"), [(row, ("x", "y")[row % 2]) for row in range(61, 0, -1)])
+    fitted = run_command(
+        main, "fit", "z", "--out", "own", "--labels", "own.csv", "--label-column", "topic", "--json"
+    )
+    assert fitted.json["privacy"] == json.loads(Path("own/privacy.json").read_bytes())
+    assert "labels" in fitted.json["privacy"]["not_covered"][0]
+    write("both.csv", ("sentence", "label", "topic"), [("a good plot", "y", "x"), ("a bad film", "x", "y")])
+    assert run_command(main, "evaluate", "both.csv", *evaluate[2:5], "own", "--json").json["score"] == 1
     run_command(main, "predict", "z", "--model", "own", "--predictions", "p.csv")
     assert [line.split(",")[1] for line in Path("p.csv").read_text().split()[1:]] == ["x", "y"] * 200
 

@@ -212,3 +212,13 @@ def test_a_version_1_privacy_record_still_opens():
     assert (record.epsilon, record.delta, record.unit) == (pytest.approx(10), 1e-6, "image")
     assert record.mechanism["noise_multiplier"] == pytest.approx(1.08217366)
     assert tta_jax.load_classifier(Path(__file__).parent / "adapted_v1").labels[0] == "cat"
+
+
+def test_a_large_batch_size_does_not_change_what_the_default_learns(adapt, tmp_path):
+    many = tmp_path / "many"
+    many.mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)):
+        Image.fromarray(pixels).save(many / f"{index}.png")
+    for size in (64, 1024):
+        adapt("--epsilon", 10, "--insecure-seed", 0, "--batch-size", size, out=str(size), images=many)
+    assert contents(tmp_path / "64") == contents(tmp_path / "1024")

@@ -119,3 +119,12 @@ def test_a_stream_shorter_than_a_window_is_still_learned_from():
     adapter, run = default(records=60)
     state, _ = run(PARAMS, sample(EVEN, SHIFT, (3, 20))[0])
     assert optax.tree.norm(optax.tree.sub(adapter.merge(PARAMS, state), PARAMS)) > 1e-3
+
+
+def test_without_a_head_bias_a_declared_balance_does_not_loosen_the_bound():
+    params = PARAMS | {"twin": PARAMS["head"]}
+    adapter, run = default(balanced=True)
+    with pytest.warns(UserWarning, match="balanced=True has no effect"):
+        state, _ = run(params, sample([1, 0, 0, 0, 0], 0)[0])
+    change = optax.tree.sub(adapter.merge(params, state), params)
+    assert 0.01 < optax.tree.norm(change) / np.sqrt(10) <= 0.013 * np.log(5) + 1e-6

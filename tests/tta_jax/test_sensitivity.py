@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import dp_jax
 import tta_jax
+from tta_jax import _parameters
 
 GAUSSIAN = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=64)
 
@@ -33,6 +34,7 @@ ADAPTERS = {
     "default, short stream": default(records=200),
     "default, few classes": default(records=5000),
     "default, balanced": default(records=5000, balanced=True),
+    "default, no head bias": default(records=5000),
 }
 
 
@@ -56,6 +58,8 @@ def rows(tree):
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_else(tiny, monkeypatch, name):
     monkeypatch.setattr(dp_jax, "private_mean", spy)
+    if "no head bias" in name:
+        monkeypatch.setattr(_parameters, "head_bias", lambda *_: {})
     adapter = ADAPTERS[name](tiny)
     # The same stream many times over, differing in one slot after the first update.
     images = [*tiny.images(200, seed=2), *(np.full((4, 4, 1), x) for x in (np.nan, np.inf, 0, 6e4, 1e30))]

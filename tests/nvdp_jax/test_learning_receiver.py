@@ -51,7 +51,7 @@ def test_the_corrected_losses_are_least_at_the_true_labels():
     assert STARS.predictions(goals.mean(axis=0, keepdims=True)) == pytest.approx([4.0], abs=0.03)
 
 
-@pytest.mark.parametrize("epsilon", [0.1, 1.1, 2.0])
+@pytest.mark.parametrize("epsilon", [0.1, 0.2, 2.0])
 def test_the_epsilons_add_and_round_up(epsilon):
     release = Model.load("model_v1_cap").release("reviews.csv", label_epsilon=epsilon)
     assert 0 <= Fraction(release.privacy.epsilon) - 30 - Fraction(epsilon) < 1e-14

@@ -29,6 +29,7 @@ import tables
 CLEAN = "clean embeddings"
 _COMMON_WORDS, _VOCABULARY, _GUESSES = 50, 1000, 10
 _ATTACK_DRAWS = 5
+_RATE = optax.linear_schedule(0.0, 3e-3, 300)  # slow at first, since a weak signal is soon overfitted
 
 View = tuple[np.ndarray, np.ndarray]  # vectors [N, K, d], and which of them are present [N, K]
 
@@ -42,13 +43,16 @@ class Attacker(nn.Module):
 
     @nn.compact
     def __call__(self, vectors: jax.Array, present: jax.Array) -> jax.Array:
-        votes = nn.Dense(self.secrets)(nn.gelu(nn.Dense(256)(vectors)))
+        hidden = nn.gelu(nn.Dense(256)(vectors))
+        votes = nn.Dense(self.secrets, kernel_init=nn.initializers.zeros)(
+            hidden
+        )  # it starts as a blind guess
         return jax.nn.logsumexp(jnp.where(present[..., None], votes, -1e9), axis=1)
 
 
 def train_attacker(view: View, secrets: np.ndarray, steps: int = 1000) -> Callable[[View], np.ndarray]:
     """`secrets` is bool[N, S]. Returns the attacker, at the step that does best on a fifth of the rows."""
-    attacker, optimiser, random = Attacker(secrets.shape[1]), optax.adamw(3e-3), np.random.default_rng(0)
+    attacker, optimiser, random = Attacker(secrets.shape[1]), optax.adamw(_RATE), np.random.default_rng(0)
     seen = view[0][view[1]]
     centre, scale = seen.mean(axis=0), seen.std(axis=0).mean()
     held, rows = np.split(random.permutation(len(secrets)), [len(secrets) // 5])

@@ -60,6 +60,28 @@ def test_version_1_files_keep_their_meaning(name, delta, shape, confidences, fir
     np.testing.assert_allclose(clean(model, DATA / "reviews.csv")[0, 0], first_mean, atol=1e-4)
 
 
+def test_version_1_files_for_scores_and_for_the_papers_model_keep_their_meaning():
+    model, release = (
+        Model.load(DATA / "model_v1_scores"),
+        Release.load(DATA / "release_v1_scores.safetensors"),
+    )
+    assert (release.privacy.epsilon, release.labels.tolist(), release._label_noise.answers) == (
+        36,
+        [0, 2, 4, 6],
+        7,
+    )
+    assert model.receiver.predict(release) == pytest.approx([1.5, 2.5054, 3.8335, 4.5], abs=1e-3)
+    pair = [{"sentence1": "the 0", "sentence2": "poor"}]
+    np.testing.assert_allclose(clean(model, pair)[0, 0], [-0.45664, 0.76317, 0.45721], atol=1e-4)
+
+    model, release = Model.load(DATA / "model_v1_paper"), Release.load(DATA / "release_v1_paper.safetensors")
+    assert not (model.privacy.private or release.privacy.private)
+    np.testing.assert_allclose(model.receiver.probabilities(release)[:, 0], [0.45568, 0.47069], atol=1e-4)
+    assert model.evaluate(DATA / "reviews.csv", draws=1).empirical.papers_average == pytest.approx(
+        23.835, rel=1e-3
+    )
+
+
 def test_a_release_file_holds_vectors_and_public_settings_only(model, tmp_path):
     """Two tables of one size give files that differ in nothing but the vectors' values."""
     seen = []

@@ -75,7 +75,7 @@ def test_version_1_files_for_scores_and_for_the_papers_model_keep_their_meaning(
     np.testing.assert_allclose(clean(model, pair)[0, 0], [-0.45664, 0.76317, 0.45721], atol=1e-4)
 
     model, release = Model.load(DATA / "model_v1_paper"), Release.load(DATA / "release_v1_paper.safetensors")
-    assert not (model.privacy.private or release.privacy.private)
+    assert (model.privacy.private, release.privacy.private) == (False, False)
     np.testing.assert_allclose(model.receiver.probabilities(release)[:, 0], [0.45568, 0.47069], atol=1e-4)
     assert model.evaluate(DATA / "reviews.csv", draws=1).empirical.papers_average == pytest.approx(
         23.835, rel=1e-3

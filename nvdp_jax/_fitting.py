@@ -16,7 +16,7 @@ from nvdp_jax._network import Head
 from nvdp_jax._posterior import Sample
 from nvdp_jax._receiver import Receiver
 from nvdp_jax._release_file import Release
-from nvdp_jax._tasks import Loss
+from nvdp_jax._tasks import Loss, Scores
 
 _BATCH_SIZE = 256
 _STEPS = 800
@@ -50,11 +50,10 @@ def fit(
     if labels is not None:
         table = _table.read(labels)
         column = _labels.usual_column(table) if label_column is None else label_column
-        places = _places(table, len(release))
         chosen = _labels.task_of(table.cells(column, option="--label-column"), column=column, name=task)
         values = _labels.read(table, column, chosen)
+        rows = np.array(_places(table, values, len(release)))
         _table.warn_of_gaps(values, "have no label, and are left out")
-        rows = np.array([place for place, value in zip(places, values, strict=True) if value is not None])
         loss, goals = chosen.loss, chosen.goals([value for value in values if value is not None])
     elif label_column is not None or task is not None:
         raise ValueError("--label-column and --task describe --labels, which was not given")
@@ -78,23 +77,24 @@ def fit(
     )
 
 
-def _places(table: _table.Table, size: int) -> Sequence[int]:
-    """The release's row for each row of labels."""
+def _places(table: _table.Table, labels: Sequence[Any], size: int) -> Sequence[int]:
+    """The release's row for each of `labels` that is not None."""
     if not table.has("row"):
         if len(table.rows) != size:
             raise ValueError(
                 f"{table.name} has {len(table.rows)} rows and the release has {size}; "
                 "give one label for each, or a column 'row' that counts from 0"
             )
-        return range(size)
-    known = {str(row): row for row in range(size)}
+        return [row for row, label in enumerate(labels) if label is not None]
+    unused: dict[float | None, int] = {row: row for row in range(size)}
     places = []
-    for cell in table.cells("row", option="--labels"):
-        if cell not in known:
-            raise ValueError(
-                f"column 'row' of {table.name} should name rows 0 to {size - 1}, none twice; got {cell!r}"
-            )
-        places.append(known.pop(cell))
+    for cell, label in zip(table.cells("row", option="--labels"), labels, strict=True):
+        if label is not None:
+            if (number := Scores.parse(cell)) not in unused:
+                raise ValueError(
+                    f"column 'row' of {table.name} should name rows 0 to {size - 1}, none twice; got {cell!r}"
+                )
+            places.append(unused.pop(number))
     return places
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -83,7 +84,9 @@ class Scores:
     def parse(cell: str | None) -> float | None:
         """A number, with a decimal point or comma. Anything else is a missing score."""
         try:
-            value = float((cell or "").replace(",", "."))
+            value = float(
+                unicodedata.normalize("NFKC", cell or "").replace(",", ".").replace("\N{MINUS SIGN}", "-")
+            )
         except ValueError:
             return None
         return value if math.isfinite(value) and abs(value) < _LARGEST_SCORE else None

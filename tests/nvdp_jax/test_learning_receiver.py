@@ -100,7 +100,7 @@ def test_a_receiver_learns_from_randomised_labels_or_its_own(run_command):
     assert run_command(main, *evaluate).json["score"] > 0.95
 
     # Another task, with labels for some rows only and in another order.
-    write("own.csv", ("Row", "topic"), [(row, ("x", "y")[row % 2]) for row in range(61, 0, -1)])
+    write("own.csv", ("Row", "topic"), [("", ""), *((float(row), "xy"[row % 2]) for row in range(61, 0, -1))])
     fitted = run_command(
         main, "fit", "z", "--out", "own", "--labels", "own.csv", "--label-column", "topic", "--json"
     )

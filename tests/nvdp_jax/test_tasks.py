@@ -60,3 +60,8 @@ def test_what_is_no_usable_number_is_a_missing_score(cell):
 )
 def test_the_default_length_grows_with_the_task_as_far_as_epsilon_carries(epsilon, outputs, dim):
     assert Mechanism.calibrate("cap", epsilon, delta=0, slots=None, dim=None, outputs=outputs).dim == dim
+
+
+@pytest.mark.parametrize("cell", ["-1.5", "-1,5", "\u22121.5", "\uff0d\uff11\uff0e\uff15", "-15e-1"])
+def test_a_score_is_read_as_people_type_it(cell):
+    assert Scores.parse(cell) == -1.5

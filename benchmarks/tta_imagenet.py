@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -98,6 +99,7 @@ def main(
     ] = None,
     method: Annotated[list[str] | None, typer.Option(help="A published one, default or recentring.")] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
+    cell: Annotated[list[str] | None, typer.Option(help="METHOD:FORM, in place of the grid.")] = None,
     episodic: Annotated[bool, typer.Option("--episodic", help="Reset before each shift.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Images for each shift.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each setting.")] = 1,
@@ -108,7 +110,9 @@ def main(
     out: Annotated[Path, typer.Option(help="For finished runs and plots.")] = Path("runs/tta_imagenet"),
 ) -> None:
     mode, shifts = "episodic" if episodic else "continual", shift or imagenet.CORRUPTIONS
-    methods, forms = method or [*PUBLISHED[mode], "default"], form or FORMS
+    grid = itertools.product(method or [*PUBLISHED[mode], "default"], form or FORMS)
+    cells = [text.partition(":")[::2] for text in cell] if cell else list(grid)
+    methods, forms = zip(*cells, strict=True)
     _require_among([source], [*imagenet.SOURCES])
     _require_among(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
     _require_among(methods, [*PUBLISHED[mode], "default", "recentring"])
@@ -143,8 +147,7 @@ def main(
     unadapted = [runner.run(Setting("unadapted"), stream) for stream in streams]
     outcomes = {
         (name, column): [runner.run(setting, stream, episodic=episodic) for stream in streams]
-        for name in methods
-        for column in forms
+        for name, column in cells
         if (setting := preset(name, column, mode))
     }
     title = shifts[0] if len(shifts) == 1 else f"{len(shifts)} corruptions"
@@ -157,6 +160,19 @@ def main(
         heading = f"{title}, {mode}, {part} (unadapted: {baseline:.1f})"
         plot = out / f"{title.replace(' ', '-')}-{mode}-{part}.png"
         tables.publish(heading, table, plot, unit="online accuracy, %", baseline=baseline)
+    if len(shifts) > 1:
+        columns = {"unadapted": unadapted} | {":".join(key): runs for key, runs in outcomes.items()}
+        by_shift = {
+            name: {
+                column: [percent([run[i]], second_half=True) for run in runs]
+                for column, runs in columns.items()
+            }
+            for i, name in enumerate(shifts)
+        }
+        plot = out / f"by-shift-{mode}.png"
+        tables.publish(
+            f"Each shift, {mode}, second half", by_shift, plot, unit="online accuracy, %", baseline=0
+        )
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ import nvdp_jax
 from _dp_io import terminal
 from nvdp_jax import _rows, _table
 
+import choices
 import glue
 import nvdp_runs
 import tables
@@ -180,7 +181,7 @@ def words(
 
     blind = recall(np.broadcast_to(learned.mean(axis=0), truth.shape))
     title = f"Recovering words (guessing the commonest finds {blind:.1f}%)"
-    publish(title, nvdp_runs.chosen(only, [*options]), run, ("words", encoder, split.name), out / "words.png")
+    publish(title, choices.chosen(only, [*options]), run, ("words", encoder, split.name), out / "words.png")
 
 
 @app.command()
@@ -216,7 +217,7 @@ def speakers(
 
     title = f"Naming one of {len(names)} speakers"
     publish(
-        title, nvdp_runs.chosen(only, [*options]), run, ("speakers", encoder, len(rows)), out / "speakers.png"
+        title, choices.chosen(only, [*options]), run, ("speakers", encoder, len(rows)), out / "speakers.png"
     )
 
 

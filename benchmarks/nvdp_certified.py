@@ -18,6 +18,7 @@ from nvdp_jax._network import Head
 from nvdp_jax._tasks import Classes
 from nvdp_jax.encoders._encoder import Encoder
 
+import choices
 import glue
 import nvdp_runs
 import tables
@@ -115,7 +116,7 @@ def main(
     out: nvdp_runs.Out = nvdp_runs.RUNS,
 ) -> None:
     methods, load = (
-        nvdp_runs.chosen(method, METHODS),
+        choices.chosen(method, METHODS),
         functools.cache(lambda: nvdp_runs.encoder(encoder, out)),
     )
     tuning = {"fine_tune": True, "epochs": fine_tune} if fine_tune else {}

@@ -9,6 +9,7 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
+import choices
 import glue
 import nvdp_runs
 import tables
@@ -58,7 +59,7 @@ def main(
     for task in tasks or glue.TASKS:
         split = glue.load(source, task, limit=limit, held_out=held_out)
         variants = nvdp_runs.published_variants(*glue.TASKS[task].clipping)
-        for name in nvdp_runs.chosen(variant, [*variants], [*variants][:3]):
+        for name in choices.chosen(variant, [*variants], [*variants][:3]):
             options = variants[name] | {"freeze": freeze, "epochs": epochs}
             key = (encoder, split.name, options, draws)
             result = nvdp_runs.remembered(out, key, functools.partial(run, split, options))

@@ -91,11 +91,3 @@ def published_variants(mean_norm: float, alpha_max: float) -> dict[str, dict[str
         "clipped": {"mechanism": "paper", "mean_norm": mean_norm, "alpha_max": alpha_max},
         "vib": {"mechanism": "vib"},
     }
-
-
-def chosen(
-    names: Sequence[str] | None, known: Sequence[str], default: Sequence[str] | None = None
-) -> Sequence[str]:
-    if unknown := set(names or ()) - set(known):
-        raise ValueError(f"unknown choice '{min(unknown)}'; choose from {', '.join(known)}")
-    return names or default or known

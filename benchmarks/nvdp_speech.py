@@ -15,6 +15,7 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
+import choices
 import glue
 import nvdp_runs
 import tables
@@ -68,7 +69,7 @@ def main(
         return nvdp_runs.evaluation(model, rows[1], draws=5 if "mechanism" in options else nvdp_runs.DRAWS)
 
     table: dict[str, dict[str, tables.Summary]] = {}
-    for name in nvdp_runs.chosen(variant, [*variants], [*variants][:4]):
+    for name in choices.chosen(variant, [*variants], [*variants][:4]):
         for column, rows in sets.items():
             key = ("languages", encoder, [*map(len, rows)], frames, variants[name])
             result = nvdp_runs.remembered(out, key, functools.partial(run, rows, variants[name]))

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from tta_jax import _class_folders, _images
 from tta_jax._settings import public_fisher
 from tta_jax.models._classifier import Classifier
 
+import choices
 import imagenet
 import tables
 from tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
@@ -84,11 +85,6 @@ def rendition_classes(data: imagenet.Labelled, wnids: Path | None) -> list[int]:
     return classes
 
 
-def _require_among(chosen: Sequence[str], known: Sequence[str]) -> None:
-    if unknown := set(chosen) - set(known):
-        raise ValueError(f"unknown choice '{min(unknown)}'; choose from {', '.join(known)}")
-
-
 @app.command()
 def main(
     root: Annotated[Path, typer.Argument(help="The data's folder.")],
@@ -113,10 +109,10 @@ def main(
     grid = itertools.product(method or [*PUBLISHED[mode], "default"], form or FORMS)
     cells = [text.partition(":")[::2] for text in cell] if cell else list(grid)
     methods, forms = zip(*cells, strict=True)
-    _require_among([source], [*imagenet.SOURCES])
-    _require_among(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
-    _require_among(methods, [*PUBLISHED[mode], "default", "recentring"])
-    _require_among(forms, FORMS + ABLATIONS)
+    choices.chosen([source], [*imagenet.SOURCES])
+    choices.chosen(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
+    choices.chosen(methods, [*PUBLISHED[mode], "default", "recentring"])
+    choices.chosen(forms, FORMS + ABLATIONS)
     if imagenet.RENDITIONS in shifts and len(shifts) > 1:
         raise ValueError("imagenet_r has classes of its own, so it runs alone")
     data = {name: imagenet.SOURCES[source](root, name) for name in shifts}

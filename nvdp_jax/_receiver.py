@@ -16,6 +16,7 @@ from nvdp_jax import _stored, _tasks
 from nvdp_jax._network import Head, head_shapes
 from nvdp_jax._posterior import Sample
 from nvdp_jax._release_file import Release
+from nvdp_jax._tiles import blocks
 
 FOLDER = "receiver"
 _SETTINGS = "receiver.json"
@@ -113,7 +114,7 @@ def outputs(head: Head, variables: Any, sample: Sample) -> np.ndarray:
     sample = jax.tree.map(np.asarray, sample)
     rows, slots, dim = sample.z.shape
     result, size = np.empty((rows, head.outputs), np.float32), max(1, _VALUES_PER_BATCH // (slots * dim))
-    for part in (slice(start, start + size) for start in range(0, rows, size)):
+    for part in blocks(rows, size):
         result[part] = _apply(head, variables, jax.tree.map(lambda field, part=part: field[part], sample))
     return result
 

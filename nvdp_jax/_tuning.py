@@ -112,7 +112,7 @@ def tune(
         loss, (own, back) = _gradient(
             objective, frozen, params["network"], states, mask, padded, random.integers(2**31), left
         )
-        return loss, lambda: {"encoder": None if frozen else pull(back[:, : part.length]), "network": own}
+        return loss, lambda: {"encoder": pull(back), "network": own}
 
     params: Any = {"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)}
     states, mask, _ = forward(params["encoder"], plan[0][0][0])
@@ -190,7 +190,7 @@ def _live_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...
     def forward(params: Any, part: _Part) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
         inputs = encoder.collate([items[row] for row in part.rows], rows=part.size, length=part.length)
         states, pull = _states_and_pull(encoder.network, layers, params, inputs)
-        return states, inputs.mask, functools.partial(_pull, pull)
+        return states, inputs.mask, lambda gradient: _pull(pull, gradient[:, : part.length])
 
     return forward
 

@@ -30,6 +30,7 @@ TASKS = {
 Source = Annotated[str, typer.Argument(help="A folder of TASK/train.tsv and TASK/dev.tsv; or tfds.")]
 Tasks = Annotated[list[str] | None, typer.Option("--task", help=f"{', '.join(TASKS)}; or all.")]
 Limit = Annotated[int | None, typer.Option("--rows", min=2, help="At most this many training rows.")]
+ScoredLimit = Annotated[int | None, typer.Option("--scored", min=2, help="At most this many scored rows.")]
 HeldOut = Annotated[
     bool, typer.Option("--held-out", help="Score on training rows set aside, to choose settings.")
 ]
@@ -41,7 +42,14 @@ class Split(NamedTuple):
     scored: Rows
 
 
-def load(source: str, task: str, *, limit: int | None = None, held_out: bool = False) -> Split:
+def load(
+    source: str,
+    task: str,
+    *,
+    limit: int | None = None,
+    scored_limit: int | None = None,
+    held_out: bool = False,
+) -> Split:
     if task not in TASKS:
         raise ValueError(f"unknown task '{task}'; choose from {', '.join(TASKS)}")
 
@@ -52,9 +60,14 @@ def load(source: str, task: str, *, limit: int | None = None, held_out: bool = F
 
     training = read("train.tsv", "train")
     training, scored = _set_aside(training) if held_out else (training, read("dev.tsv", "validation"))
-    if limit and limit < len(training):
-        training = [training[row] for row in np.random.default_rng(0).permutation(len(training))[:limit]]
+    training, scored = _some(training, limit), _some(scored, scored_limit)
     return Split(f"{task}/{len(training)}/{len(scored)}/{held_out}", training, scored)
+
+
+def _some(rows: Rows, limit: int | None) -> Rows:
+    if limit is None or limit >= len(rows):
+        return rows
+    return [rows[row] for row in np.random.default_rng(0).permutation(len(rows))[:limit]]
 
 
 def _set_aside(rows: Rows) -> tuple[Rows, Rows]:

@@ -45,6 +45,7 @@ def main(
     epochs: Annotated[int, typer.Option(min=1, help="The papers use 10, with early stopping.")] = 3,
     draws: Annotated[int, typer.Option(min=1)] = 5,
     limit: glue.Limit = None,
+    scored_limit: glue.ScoredLimit = None,
     held_out: glue.HeldOut = False,
     out: nvdp_runs.Out = nvdp_runs.RUNS,
 ) -> None:
@@ -57,7 +58,7 @@ def main(
     table = {}
     scores: dict[str, dict[str, tables.Summary]] = {}
     for task in tasks or glue.TASKS:
-        split = glue.load(source, task, limit=limit, held_out=held_out)
+        split = glue.load(source, task, limit=limit, scored_limit=scored_limit, held_out=held_out)
         variants = nvdp_runs.published_variants(*glue.TASKS[task].clipping)
         for name in choices.chosen(variant, [*variants], [*variants][:3]):
             options = variants[name] | {"freeze": freeze, "epochs": epochs}

@@ -1,5 +1,19 @@
 """Privacy accounting: noise multiplier to epsilon and back. Never imports JAX."""
 
+from accounting._composition import composed_epsilon
+from accounting._events import GaussianSums, PoissonSteps, PureReleases
 from accounting._gaussian import epsilon, noise_multiplier
+from accounting._plot import plot_epsilon
+from accounting._poisson import poisson_epsilon, poisson_noise_multiplier
 
-__all__ = ["epsilon", "noise_multiplier"]
+__all__ = [
+    "GaussianSums",
+    "PoissonSteps",
+    "PureReleases",
+    "composed_epsilon",
+    "epsilon",
+    "noise_multiplier",
+    "plot_epsilon",
+    "poisson_epsilon",
+    "poisson_noise_multiplier",
+]

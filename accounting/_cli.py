@@ -1,5 +1,6 @@
 """The `dp-account` command."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,9 @@ from _dp_io import terminal
 
 app = terminal.new_app("Convert between Gaussian noise and epsilon.")
 
+Noise = Annotated[
+    float, typer.Option("--noise-multiplier", help="Noise deviation on the sum, in clip norms.")
+]
 Delta = Annotated[float, typer.Option(help="Probability allowed beyond the epsilon bound.")]
 Adjacency = Annotated[str, typer.Option(help="replace_one, add_remove or zero_out.")]
 Uses = Annotated[int, typer.Option(help="How many times one record appears.")]
@@ -16,20 +20,38 @@ Independent = Annotated[
     bool,
     typer.Option("--independent", help="Each use is in a different sum, and the sums' noise is independent."),
 ]
+Rate = Annotated[
+    float | None, typer.Option(help="Each record's chance of being in a step's secret Poisson sample.")
+]
+Steps = Annotated[int | None, typer.Option(help="How many Poisson samples are drawn.")]
+
+
+def _repeats(uses: int, independent: bool, sampling_rate: float | None, steps: int | None) -> dict[str, Any]:
+    """How often a record is used: the arguments of `epsilon`, or those of `poisson_epsilon`."""
+    if sampling_rate is None and steps is None:
+        return {"uses": uses, "independent": independent}
+    if sampling_rate is None or steps is None:
+        raise ValueError("give --sampling-rate and --steps together; for shuffled batches, give --uses")
+    if uses != 1 or independent:
+        raise ValueError("--uses and --independent do not go with --sampling-rate, where --steps counts uses")
+    return {"sampling_rate": sampling_rate, "steps": steps}
 
 
 @app.command("epsilon")
 def epsilon_command(
-    noise_multiplier: Annotated[float, typer.Option(help="Noise deviation on the sum, in clip norms.")],
+    noise: Noise,
     delta: Delta,
     adjacency: Adjacency = "replace_one",
     uses: Uses = 1,
     independent: Independent = False,
+    sampling_rate: Rate = None,
+    steps: Steps = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """The epsilon that a noise multiplier gives."""
-    query: dict[str, Any] = {"delta": delta, "adjacency": adjacency, "uses": uses, "independent": independent}
-    _report(accounting.epsilon(noise_multiplier, **query), noise_multiplier, query, as_json)
+    query = {"delta": delta, "adjacency": adjacency, **_repeats(uses, independent, sampling_rate, steps)}
+    find: Any = accounting.epsilon if steps is None else accounting.poisson_epsilon
+    _report(find(noise, **query), noise, query, as_json)
 
 
 @app.command("noise")
@@ -39,21 +61,84 @@ def noise_command(
     adjacency: Adjacency = "replace_one",
     uses: Uses = 1,
     independent: Independent = False,
+    sampling_rate: Rate = None,
+    steps: Steps = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """The noise multiplier that an epsilon needs."""
-    query: dict[str, Any] = {"delta": delta, "adjacency": adjacency, "uses": uses, "independent": independent}
-    _report(epsilon, accounting.noise_multiplier(epsilon, **query), query, as_json)
+    query = {"delta": delta, "adjacency": adjacency, **_repeats(uses, independent, sampling_rate, steps)}
+    find: Any = accounting.noise_multiplier if steps is None else accounting.poisson_noise_multiplier
+    _report(epsilon, find(epsilon, **query), query, as_json)
 
 
 def _report(epsilon: float, noise_multiplier: float, query: dict[str, Any], as_json: bool) -> None:
+    if "steps" in query:
+        repeats = f"{query['steps']} Poisson samples at rate {query['sampling_rate']:g}"
+    else:
+        repeats = f"{'independent ' * query['independent']}uses: {query['uses']}"
     terminal.report(
-        {"epsilon": epsilon, "noise_multiplier": noise_multiplier, **query},
+        {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "uses": 1, **query},
         f"Noise multiplier {terminal.rounded_up(noise_multiplier, 9)} gives epsilon "
-        f"{terminal.rounded_up(epsilon, 9)} at delta {query['delta']:g} "
-        f"({query['adjacency']}, {'independent ' * query['independent']}uses: {query['uses']}).",
+        f"{terminal.rounded_up(epsilon, 9)} at delta {query['delta']:g} ({query['adjacency']}, {repeats}).",
         as_json=as_json,
     )
+
+
+@app.command("compose")
+def compose_command(
+    delta: Delta,
+    gaussian: Annotated[list[float] | None, typer.Option(metavar="NOISE", help="One noisy sum.")] = None,
+    poisson: Annotated[list[str] | None, typer.Option(metavar="NOISE,RATE,STEPS", help="DP-SGD.")] = None,
+    pure: Annotated[
+        list[float] | None, typer.Option(metavar="EPSILON", help="An output with delta 0.")
+    ] = None,
+    adjacency: Adjacency = "replace_one",
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """The epsilon of several mechanisms together. Each option may be repeated."""
+    mechanisms: list[Any] = [
+        *(accounting.GaussianSums(noise_multiplier=noise) for noise in gaussian or ()),
+        *map(_poisson_steps, poisson or ()),
+        *(accounting.PureReleases(epsilon=epsilon) for epsilon in pure or ()),
+    ]
+    if not mechanisms:
+        raise ValueError("give at least one of --gaussian, --poisson and --pure")
+    epsilon = accounting.composed_epsilon(mechanisms, delta=delta, adjacency=adjacency)
+    terminal.report(
+        {"epsilon": epsilon, "delta": delta, "adjacency": adjacency},
+        f"Together they give epsilon {terminal.rounded_up(epsilon, 9)} at delta {delta:g} ({adjacency}).",
+        as_json=as_json,
+    )
+
+
+def _poisson_steps(text: str) -> accounting.PoissonSteps:
+    try:
+        noise, rate, steps = text.split(",")
+        fields: dict[str, Any] = {"noise_multiplier": float(noise), "sampling_rate": float(rate)}
+        fields["steps"] = int(steps)
+    except ValueError:
+        raise ValueError(f"--poisson takes NOISE,RATE,STEPS, such as 1.1,0.01,1000; got {text!r}") from None
+    return accounting.PoissonSteps(**fields)
+
+
+@app.command("plot")
+def plot_command(
+    noise: Noise,
+    delta: Delta,
+    out: Annotated[Path, typer.Option(help="A new PNG, PDF or SVG file.")],
+    against: Annotated[str, typer.Option(help="steps (up to --steps or --uses) or noise.")] = "steps",
+    adjacency: Adjacency = "replace_one",
+    uses: Uses = 1,
+    independent: Independent = False,
+    sampling_rate: Rate = None,
+    steps: Steps = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Plot epsilon against steps or noise."""
+    kind: Any = accounting.GaussianSums if steps is None else accounting.PoissonSteps
+    mechanism = kind(noise_multiplier=noise, **_repeats(uses, independent, sampling_rate, steps))
+    points = accounting.plot_epsilon(mechanism, out, delta=delta, adjacency=adjacency, against=against)
+    terminal.report({"out": str(out), "points": points}, f"Wrote {out}.", as_json=as_json)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from _dp_io import extras
 from tta_jax import _class_folders, _images
 from tta_jax.models._preprocessing import Preprocessing
 
@@ -39,10 +40,7 @@ def official(root: Path, shift: str) -> Labelled:
 
 def tensorflow_datasets(data_dir: Path, shift: str) -> Labelled:
     """A set prepared in the array_record format, which needs no TensorFlow to read."""
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise ValueError("this source needs the `tfds` extra") from error
+    tfds = extras.load("tensorflow_datasets", extra="tfds", needed_for="this source")
     names = {RENDITIONS: ("imagenet_r", "test"), CLEAN: ("imagenet2012", "validation")}
     name, split = names.get(shift, (f"imagenet2012_corrupted/{shift}_{_SEVERITY}", "validation"))
     if not (versions := sorted((data_dir / name).glob("*.*.*"))):
@@ -59,10 +57,7 @@ def generated(root: Path, shift: str) -> Labelled:
     photos = official(root, CLEAN)
     if shift not in CORRUPTIONS:
         return photos
-    try:
-        import imagecorruptions
-    except ImportError as error:
-        raise ValueError("generating corruptions needs the `bench` extra") from error
+    imagecorruptions = extras.load("imagecorruptions", extra="bench", needed_for="generating corruptions")
 
     def read(index: int) -> tuple[Image.Image, int]:
         image, label = photos.read(index)

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from _dp_io import extras
+
 PREFIX = "tfds:"
 
 
@@ -11,11 +13,10 @@ def rows(address: str) -> list[dict[str, Any]]:
     name, _, split = address.removeprefix(PREFIX).rpartition(":")
     if not name or not split:
         raise ValueError(f"{address} should name a set and a split, as in {PREFIX}glue/sst2:validation")
-    try:
-        import tensorflow_datasets as tfds
-        from tensorflow_datasets.core import read_only_builder
-    except ImportError as error:
-        raise ValueError(f"reading {address} needs the `tfds` extra: pip install 'dp-jax[tfds]'") from error
+    tfds, read_only_builder = (
+        extras.load(module, extra="tfds", needed_for=f"reading {address}")
+        for module in ("tensorflow_datasets", "tensorflow_datasets.core.read_only_builder")
+    )
     try:
         builder = read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
         source = builder.as_data_source(split)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from _dp_io import files, privacy, terminal
+from _dp_io import figures, files, privacy, terminal
 from tta_jax import _images, _predictions, _report
 from tta_jax._predictions import Prediction
 from tta_jax._settings import Settings
@@ -37,7 +37,7 @@ def adapt_folder(
     folder, out, chosen = Path(images), Path(out), Settings(**settings)
     _check_outputs(out, [Path(path) for path in (predictions, report) if path is not None])
     if report is not None:
-        _report.require_possible(Path(report))
+        figures.require_possible(Path(report))
     paths = _images.find(folder)
     if chosen.fisher_images is not None:
         _check_disjoint(paths, _images.find(Path(chosen.fisher_images)))

@@ -1,31 +1,24 @@
 """A plot of what the model predicted along the stream, for the operator alone."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from _dp_io import files
+from _dp_io import figures
 from tta_jax._predictions import Prediction
-
-_FORMATS = (".png", ".pdf", ".svg")
-
-
-def require_possible(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"the report {path} must end in one of {', '.join(_FORMATS)}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("a report needs matplotlib: install dp-jax with its `plot` extra")
 
 
 def write(path: Path, stream: Sequence[Prediction]) -> None:
-    from matplotlib.figure import Figure
+    with figures.drawn(path, size=(9, 6)) as figure:
+        _draw(figure, stream)
 
+
+def _draw(figure: Any, stream: Sequence[Prediction]) -> None:
     rows = [(i, p.class_index, p.confidence) for i, p in enumerate(stream) if p.class_index is not None]
     position, predicted, confidence = np.array(rows).T
     span = max(1, min(64, len(rows) // 4))
-    figure = Figure(figsize=(9, 6), layout="constrained")
     figure.suptitle(
         "NOT PRIVATE: drawn from raw predictions. Do not share it with the model.", color="firebrick"
     )
@@ -41,5 +34,3 @@ def write(path: Path, stream: Sequence[Prediction]) -> None:
         xlabel="position in the stream", ylabel="predicted class", title="A collapse shows as one line"
     )
     bottom.locator_params(axis="y", integer=True)
-    with files.staged(path) as draft:
-        figure.savefig(draft)

@@ -1,11 +1,12 @@
 """Decoding an audio file, which may be damaged, huge or not audio at all."""
 
-import importlib
 import math
 import os
 from pathlib import Path
 
 import numpy as np
+
+from _dp_io import extras
 
 # Beyond these a header is damaged, and trusting it would take too much time or memory.
 LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
@@ -15,10 +16,7 @@ _LOUDEST = 1e12  # full scale is 1; sums of squares must fit float32
 
 def require_extra() -> None:
     for module in ("soundfile", "soxr"):
-        try:
-            importlib.import_module(module)
-        except (ImportError, OSError) as error:  # soundfile raises OSError if it finds no libsndfile
-            raise ValueError(f"audio needs {module}: install dp-jax with its `audio` extra") from error
+        extras.load(module, extra="audio", needed_for="reading audio")
 
 
 def read(path: Path, *, rate: int, samples: int) -> np.ndarray | None:

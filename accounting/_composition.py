@@ -1,0 +1,58 @@
+"""One epsilon for everything that a record passes through."""
+
+import math
+from collections.abc import Iterable
+
+from accounting import _checks, _curve, _gaussian, _numerical
+from accounting._events import Event, GaussianSums, PoissonSteps, PureReleases
+
+_UP = 1 + 1e-15  # covers the rounding of one sum or product
+
+
+def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: str) -> float:
+    """The epsilon of several mechanisms together, rounded up. Each may depend on the outputs before it.
+
+    Their noise and sampling must be independent of each other. Gaussian sums alone have an exact answer;
+    any other mix needs the `poisson` extra.
+
+    >>> parts = [GaussianSums(noise_multiplier=2.0), PureReleases(epsilon=1.0)]
+    >>> round(composed_epsilon(parts, delta=1e-6, adjacency="replace_one"), 2)
+    5.82
+
+    Args:
+        mechanisms: Any number of `GaussianSums`, `PoissonSteps` and `PureReleases`.
+        delta: The probability allowed beyond the epsilon bound.
+        adjacency: As in `epsilon`. It applies to every mechanism.
+    """
+    delta, shift = _checks.probability("delta", delta), _gaussian.sensitivity(adjacency, 1, False)
+    events = list(mechanisms)
+    if not events or not all(isinstance(event, Event) for event in events):
+        raise ValueError(f"give one or more of GaussianSums, PoissonSteps and PureReleases, got {events!r}")
+    pure = [event for event in events if isinstance(event, PureReleases)]
+    noisy = [event for event in events if not isinstance(event, PureReleases)]
+    if not all(event.noise_multiplier for event in noisy):
+        return math.inf
+
+    sampled = [event for event in noisy if isinstance(event, PoissonSteps) and event.sampling_rate < 1]
+    added = math.fsum(event.epsilon * event.uses for event in pure) * _UP
+    # Sampling only helps, so the exact curve of the same sums without it is a bound too.
+    best = _curve.epsilon_of(shift * math.hypot(*map(_strength, noisy)), delta) + added
+    if not sampled and not pure:
+        return best
+
+    steps = sampled
+    if strength := math.hypot(*(_strength(event) for event in noisy if event not in sampled)):
+        if math.isinf(strength):
+            return math.inf
+        steps = [*sampled, PoissonSteps(noise_multiplier=1 / (strength * _UP), sampling_rate=1, steps=1)]
+    replace = adjacency == "replace_one"
+    best = min(best, _numerical.by_loss_distribution([*steps, *pure], delta=delta, replace=replace))
+    if sampled and not replace:
+        best = min(best, _numerical.by_renyi(steps, delta=delta) + added)
+    return best
+
+
+def _strength(event: GaussianSums | PoissonSteps) -> float:
+    """How many deviations one clip norm a use moves all the sums, if the record is always sampled."""
+    uses = (event.steps, True) if isinstance(event, PoissonSteps) else (event.uses, event.independent)
+    return _gaussian.sensitivity("add_remove", *uses) / event.noise_multiplier

@@ -10,7 +10,7 @@ from accounting import _checks, _gaussian
 from accounting._composition import composed_epsilon
 from accounting._events import PoissonSteps
 
-_LEAST_NOISE = 0.01
+_LEAST_NOISE, _MOST_NOISE = 0.01, 1e9
 _TOLERANCE = 1e-4
 
 
@@ -71,12 +71,15 @@ def calibrate(spent: Callable[[float], float], epsilon: float, *, start: float) 
             enough.append(noise)
         return math.log(min(max(found / epsilon, 1e-3), 1e3))
 
-    near, stride = math.log(max(start, _LEAST_NOISE)), 0.1
-    stride *= 1 if excess(near) > 0 else -1
-    while (excess(far := max(near + stride, math.log(_LEAST_NOISE))) > 0) == (stride > 0):
-        if far == near:
+    def within(log_noise: float) -> float:
+        return min(max(log_noise, math.log(_LEAST_NOISE)), math.log(_MOST_NOISE))
+
+    near = within(math.log(start))
+    stride = 0.1 if excess(near) > 0 else -0.1
+    while (excess(far := within(near + stride)) > 0) == (stride > 0):
+        if far == near and enough:
             return min(enough)
-        if far > 230:
+        if far == near:
             raise ValueError(f"no noise multiplier reaches epsilon {epsilon:g} at this delta; raise delta")
         near, stride = far, 2 * stride
     optimize.brentq(excess, near, far, xtol=_TOLERANCE / 2)

@@ -15,12 +15,12 @@ _MAX_DRAWS = 2.0**48  # noisy values that one record may influence
 _FLOOR = _MAX_DRAWS * 2 * float(special.ndtr(-REACH))
 
 
-def missing_tail(mu: float) -> float:
-    """The chance that a draw, shifted by one record, lands beyond the sampler's reach.
+def missing_tail(mu: float, steps: int = 1) -> float:
+    """The chance that a draw, shifted by one record in each of `steps` sums, lands beyond `REACH`.
 
     It is a union bound over coordinates, greatest when the whole shift `mu` falls on one of them.
     """
-    return 2 * float(special.ndtr(mu - REACH)) + _FLOOR
+    return 2 * steps * float(special.ndtr(mu - REACH)) + _FLOOR
 
 
 def epsilon_of(mu: float, delta: float) -> float:

@@ -27,6 +27,7 @@ class ClippedSum:
     # An empty leaf whose type shows, even under `jit`, what was done to the tree: addition keeps it
     # boolean and `psum` makes it int32, while a Python factor makes it a float or a weak integer.
     _seal: Any = dataclasses.field(default_factory=lambda: jnp.zeros(0, bool), repr=False)
+    _ticket: Any = dataclasses.field(default=None, repr=False)  # of a plan's batch; see `_tickets`
 
 
 def was_rescaled(clipped: ClippedSum) -> bool:

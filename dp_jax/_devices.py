@@ -1,8 +1,10 @@
-"""Keeping per-example gradients apart inside `shard_map`."""
+"""Per-example work on a sharded batch: inside `shard_map`, and under explicit mesh axes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 PyTree = Any
 
@@ -29,3 +31,17 @@ def local_copy(params: PyTree, batch: PyTree) -> PyTree:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, params)
+
+
+def with_automatic_axes(fn: Callable[..., tuple[PyTree, PyTree]], batch: PyTree) -> Callable[..., Any]:
+    """Lets `fn -> (something replicated, rows)` run on a batch that is split over explicit mesh axes.
+
+    `jax.make_mesh` makes those by default, and under them JAX refuses to microbatch or to mix split and
+    whole rows. The compiler's own partitioning does both.
+    """
+    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(batch))
+    split = next((sharding for sharding in shardings if any(sharding.spec[:1])), None)
+    if split is None:
+        return fn
+    outputs = (NamedSharding(split.mesh, PartitionSpec(*axes)) for axes in ((), split.spec[:1]))
+    return jax.jit(jax.sharding.auto_axes(fn, out_sharding=tuple(outputs)))

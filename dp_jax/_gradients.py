@@ -43,7 +43,7 @@ def clipped_grad(
     with_aux = loss_fn if has_aux else lambda params, example: (loss_fn(params, example), None)
     per_example = jax.vmap(jax.grad(with_aux, has_aux=True), in_axes=(None, 0))
 
-    def fn(params: PyTree, batch: PyTree, *, mask: jax.Array | None = None) -> Any:
+    def summed(params: PyTree, batch: PyTree, mask: jax.Array | None) -> tuple[PyTree, PyTree]:
         mask = _batches.checked_mask(batch, mask)
         params = _devices.local_copy(params, (batch, mask))
 
@@ -52,7 +52,10 @@ def clipped_grad(
             return _clipping.clip_and_sum(grads, mechanism.clip_norm, keep), aux
 
         zeros = jax.tree.map(lambda x: jnp.zeros_like(_clipping.widen(x)), params)
-        total, aux = _batches.accumulate(part, zeros, batch, mask, microbatch_size)
+        return _batches.accumulate(part, zeros, batch, mask, microbatch_size)
+
+    def fn(params: PyTree, batch: PyTree, *, mask: jax.Array | None = None) -> Any:
+        total, aux = _devices.with_automatic_axes(summed, (batch, mask))(params, batch, mask)
         clipped = ClippedSum(total, mechanism.clip_norm)
         return (clipped, aux) if has_aux else clipped
 

@@ -1,8 +1,11 @@
 """Secret float64 randomness outside `jit`, read from the operating system."""
 
+import hashlib
+import itertools
 import math
 import os
 from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 from scipy import special
@@ -14,7 +17,16 @@ class HostRandom:
     """Draws from `os.urandom`, or, given `insecure_seed`, from a repeatable stream with no guarantee."""
 
     def __init__(self, insecure_seed: int | None = None) -> None:
-        self._bytes = os.urandom if insecure_seed is None else np.random.default_rng(insecure_seed).bytes
+        self._bytes: Callable[[int], bytes] = (
+            os.urandom if insecure_seed is None else np.random.default_rng(insecure_seed).bytes
+        )
+
+    @classmethod
+    def from_key(cls, key: bytes) -> Self:
+        """A SHAKE-256 stream: the same for all who hold `key`, and as secret as it is."""
+        random, calls = cls(), itertools.count()
+        random._bytes = lambda size: hashlib.shake_256(key + next(calls).to_bytes(8)).digest(size)
+        return random
 
     def words(self, shape: Shape) -> np.ndarray:
         """Uniform uint32 values."""

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import accounting
 from accounting import _checks, _gaussian, _tail
 
 # Outside this range, squared norms or the noise's grid leave the range of float32.
@@ -102,6 +103,24 @@ class Gaussian(_Clipping):
         if self.insecure_seed is not None or not self.noise_multiplier:
             return math.inf
         return _tail.epsilon_of(shift / self.noise_multiplier, delta)
+
+    def poisson_epsilon(self, *, delta: float, sampling_rate: float, steps: int, adjacency: str) -> float:
+        """As `accounting.poisson_epsilon`, for a loop that draws secret Poisson samples of its own.
+
+        The missing tail and a seed count as in `epsilon`. Correlated noise raises ValueError.
+        """
+        if self.correlation:
+            raise ValueError(
+                "Poisson accounting needs independent noise; set correlation=0, or use epsilon(uses=...)"
+            )
+        query = accounting.PoissonSteps(
+            noise_multiplier=self.noise_multiplier, sampling_rate=sampling_rate, steps=steps
+        )
+        left, shift = _checks.probability("delta", delta), _gaussian.sensitivity(adjacency, 1, False)
+        if self.insecure_seed is not None or not self.noise_multiplier:
+            return math.inf
+        left -= _tail.missing_tail(shift / self.noise_multiplier, steps)
+        return accounting.composed_epsilon([query], delta=left, adjacency=adjacency) if left > 0 else math.inf
 
 
 def _sensitivity(correlation: float, adjacency: str, uses: int, independent: bool) -> float:

@@ -21,6 +21,10 @@ class Secret(struct.PyTreeNode):
     def renewed(self) -> Self:
         raise NotImplementedError
 
+    def shared(self, from_first_process: Callable[[Any], Any]) -> Self:
+        """A copy that all replicas have in common."""
+        return self
+
 
 def require_present(value: PyTree) -> None:
     if value is None:
@@ -33,7 +37,7 @@ def without_secrets(state: PyTree) -> PyTree:
     `state` is any pytree that holds our states; one that was flattened into dictionaries is refused.
     Updating from the copy raises until `reseed`.
     """
-    return _map_secrets(lambda secret: secret.erased(), state)
+    return map_secrets(lambda secret: secret.erased(), state)
 
 
 def reseed(state: PyTree) -> PyTree:
@@ -41,10 +45,10 @@ def reseed(state: PyTree) -> PyTree:
 
     Records that were already used must not be replayed: that would be a second use.
     """
-    return _map_secrets(lambda secret: secret.renewed(), state)
+    return map_secrets(lambda secret: secret.renewed(), state)
 
 
-def _map_secrets(fn: Callable[[Secret], Secret], state: PyTree) -> PyTree:
+def map_secrets(fn: Callable[[Secret], Secret], state: PyTree) -> PyTree:
     def is_secret(node: Any) -> bool:
         return isinstance(node, Secret)
 

@@ -1,6 +1,7 @@
 """The optax transforms: from per-example gradients to one clipped, noisy mean."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -26,6 +27,7 @@ class PrivateMeanState(_secrets.Secret):
     secret_last_noise: jax.Array | None = struct.field(repr=False)
     shapes: Shapes = struct.field(pytree_node=False)
     mechanism: Gaussian = struct.field(pytree_node=False)
+    may_differ: bool = struct.field(pytree_node=False, default=False)  # between processes
 
     def erased(self) -> Self:
         return self.replace(secret_noise_key=None, secret_last_noise=None)
@@ -35,7 +37,11 @@ class PrivateMeanState(_secrets.Secret):
         return self.replace(
             secret_noise_key=_keys.fresh_key(self.mechanism.insecure_seed),
             secret_last_noise=jnp.zeros(size, jnp.float32) if self.mechanism.correlation else None,
+            may_differ=jax.process_count() > 1,
         )
+
+    def shared(self, from_first_process: Callable[[Any], Any]) -> Self:
+        return jax.tree.map(from_first_process, self).replace(may_differ=False)
 
 
 def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
@@ -64,6 +70,11 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
         _secrets.require_present(state.secret_noise_key)
         if state.mechanism != gaussian:
             raise ValueError("this state was made for another mechanism; call this transform's init")
+        if state.may_differ:
+            raise ValueError(
+                "each process has a noise key of its own; call state = dp_jax.replicate(state, mesh) "
+                "after init or reseed"
+            )
         # One flat draw for the whole tree: a key shared by tensors would give them equal noise.
         total, unravel = ravel_pytree(_total(grads, state.shapes, gaussian.clip_norm))
         key, noise = _noise.normal(state.secret_noise_key, total.size)

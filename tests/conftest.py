@@ -5,7 +5,14 @@ import sys
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_device", jax.devices()[0])
+
+
+@pytest.fixture
+def on_every_device():
+    """A context in which the commands use all local devices, as they do for users."""
+    return lambda: jax.default_device(None)
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ import optax
 from flax import struct
 
 import dp_jax
-from dp_jax import _batches
+from dp_jax import _batches, _devices
 from tta_jax import _parameters
 from tta_jax._model import ApplyFn, Model
 from tta_jax._parameters import Adapted
@@ -108,6 +108,11 @@ class Adapter:
         gradient is not finite, keeps its slot and contributes nothing. An example's logits reveal that
         example: they are not covered by the guarantee.
         """
+        return _devices.with_automatic_axes(self._step, (inputs, mask))(params, state, inputs, mask)
+
+    def _step(
+        self, params: PyTree, state: AdapterState, inputs: PyTree, mask: jax.Array | None
+    ) -> tuple[AdapterState, jax.Array]:
         model = Model(self._apply_fn, params)
         mask = _batches.checked_mask(inputs, mask)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)

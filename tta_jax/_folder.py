@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from _dp_io import figures, files, privacy, terminal
+from dp_jax._local_devices import LocalDevices
 from tta_jax import _images, _predictions, _report
 from tta_jax._predictions import Prediction
 from tta_jax._settings import Settings
@@ -46,19 +47,20 @@ def adapt_folder(
     _warn_of_further_uses(paths, Path(model))
 
     adapter = chosen.adapter_for(classifier, len(paths))
-    state, step = adapter.init(classifier.params), jax.jit(adapter.step)
     online: list[Prediction] = []
     stream = _images.shuffled(paths, chosen.insecure_seed)
     size = chosen.batch_size
     if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
         size = min(size, adapter.privacy.batch_size)
+    devices, step = LocalDevices(size), jax.jit(adapter.step)
+    params, state = devices.copy((classifier.params, adapter.init(classifier.params)))
     for batch in _images.batches(stream, classifier, size, "Adapting", chosen.batches_per_update):
-        state, logits = step(classifier.params, state, batch.pixels, batch.readable)
+        state, logits = step(params, state, *devices.split((batch.pixels, batch.readable)))
         online += _predictions.from_logits(batch, logits, classifier.labels, folder)
 
     record = chosen.record(adapter)
     with files.staged(out) as draft:
-        classifier.save(adapter.merge(classifier.params, state), draft)
+        classifier.save(adapter.merge(params, state), draft)
         record.write(draft)
     if predictions is not None:
         _predictions.write(Path(predictions), online)

@@ -14,6 +14,7 @@ from PIL import Image
 
 from _dp_io import terminal
 from dp_jax._host_random import HostRandom
+from dp_jax._local_devices import LocalDevices
 from tta_jax.models._classifier import Classifier
 
 _SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -83,9 +84,8 @@ def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path
 
 def microbatch_size(classifier: Classifier) -> int:
     """How many images to send through a model at once. A CPU is fastest with what fits its cache."""
-    if jax.default_backend() != "cpu":
-        return 64
-    return max(1, min(64, 2 * 224 * 224 // (classifier.input_shape[0] * classifier.input_shape[1])))
+    fitting = 2 * 224 * 224 // (classifier.input_shape[0] * classifier.input_shape[1])
+    return LocalDevices().count * (max(1, min(64, fitting)) if jax.default_backend() == "cpu" else 64)
 
 
 def batches(

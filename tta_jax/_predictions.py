@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from _dp_io import files
+from dp_jax._local_devices import LocalDevices
 from tta_jax import _images, _objectives
 from tta_jax.models._classifier import Classifier, load_classifier
 
@@ -32,12 +33,13 @@ def from_logits(
 
 def predict(classifier: Classifier, paths: Sequence[Path], folder: Path) -> list[Prediction]:
     _images.require_readable(paths, classifier, folder)
-    apply, size = jax.jit(classifier.apply), _images.microbatch_size(classifier)
+    apply, size, devices = jax.jit(classifier.apply), _images.microbatch_size(classifier), LocalDevices()
+    params = devices.copy(classifier.params)
     return [
         prediction
         for batch in _images.batches(paths, classifier, size, "Predicting")
         for prediction in from_logits(
-            batch, apply(classifier.params, batch.pixels), classifier.labels, folder
+            batch, apply(params, devices.split(batch.pixels)), classifier.labels, folder
         )
     ]
 

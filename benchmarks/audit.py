@@ -1,0 +1,137 @@
+"""What the audit proves about our mechanisms, about steps with a planted fault, and about Tent."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import typer
+
+import dp_jax
+import tta_jax
+from _dp_io import terminal
+
+import tables
+
+DELTA, ROWS = 1e-6, 8
+FAULTS = (
+    "half the noise",
+    "no clipping",
+    "clipping per tensor",
+    "one key reused across steps",
+    "division by the number kept",
+)
+
+app = terminal.new_app(__doc__)
+
+
+def training_step(mechanism: dp_jax.Gaussian, fault: str | None = None) -> Callable[..., Any]:
+    """The `build` of `dp_jax.audit` for private SGD, which is right unless it has a `fault`."""
+    if fault == "half the noise":
+        mechanism = dataclasses.replace(mechanism, noise_multiplier=mechanism.noise_multiplier / 2)
+    tx = optax.chain(dp_jax.private_mean(mechanism), optax.sgd(0.1, momentum=0.9))
+
+    def build(loss_fn: Callable[..., jax.Array]) -> tuple[Any, Any]:
+        def summed(params: Any, batch: Any, mask: jax.Array) -> Any:
+            if fault not in ("no clipping", "clipping per tensor"):
+                return dp_jax.clipped_grad(loss_fn, mechanism)(params, batch, mask=mask)
+
+            def total(grads: jax.Array) -> jax.Array:
+                rows = jnp.nan_to_num(grads.reshape(ROWS, -1))
+                scales = jnp.minimum(1, mechanism.clip_norm / jnp.linalg.norm(rows, axis=1))
+                return ((mask * (1.0 if fault == "no clipping" else scales)) @ rows).reshape(grads.shape[1:])
+
+            grads = jax.vmap(jax.grad(loss_fn), (None, 0))(params, batch)
+            return dp_jax.ClippedSum(jax.tree.map(total, grads), mechanism.clip_norm)
+
+        def step(params: Any, state: Any, batch: Any, mask: jax.Array) -> tuple[Any, Any]:
+            updates, after = tx.update(summed(params, batch, mask), state, params)
+            if fault == "one key reused across steps":
+                after = (state[0], *after[1:])
+            if fault == "division by the number kept":
+                updates = optax.tree.scale(ROWS / mask.sum(), updates)
+            return optax.apply_updates(params, updates), after
+
+        return tx.init, step
+
+    return build
+
+
+def of_training(epsilon: float, trials: int, fault: str | None = None, **settings: Any) -> dp_jax.Audit:
+    mechanism = dp_jax.Gaussian.calibrate(epsilon, delta=DELTA, clip_norm=1.0, batch_size=ROWS, **settings)
+    claim = {name: settings[name] for name in settings.keys() & {"adjacency", "uses"}}
+    build = training_step(mechanism, fault)
+    return dp_jax.audit(build, clip_norm=1.0, batch_size=ROWS, delta=DELTA, trials=trials, **claim)
+
+
+def of_tent(epsilon: float | None, trials: int) -> dp_jax.Audit:
+    """Membership in a stream, from the adapted model alone. Tent is plain if `epsilon` is None."""
+    random = np.random.default_rng(0)
+    source = {
+        "norm": {"scale": jnp.ones(4), "bias": jnp.zeros(4)},
+        "head": jnp.float32(random.normal(size=(4, 3))),
+    }
+
+    def apply(params: Any, inputs: jax.Array) -> jax.Array:
+        return (jax.nn.standardize(inputs) * params["norm"]["scale"] + params["norm"]["bias"]) @ params[
+            "head"
+        ]
+
+    def entropy(norm: Any, example: jax.Array) -> jax.Array:
+        logits = apply(source | {"norm": norm}, example)
+        return optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
+
+    # Of 200 candidates, the two whose clipped gradients lie farthest apart.
+    candidates, clip_norm = random.normal(size=(200, 4)).astype(np.float32), 0.1
+    grads = np.hstack(jax.tree.leaves(jax.vmap(jax.grad(entropy), (None, 0))(source["norm"], candidates)))
+    grads /= np.maximum(np.linalg.norm(grads, axis=1, keepdims=True), clip_norm)
+    member, other = np.unravel_index(np.linalg.norm(grads - grads[:, None], axis=2).argmax(), (200, 200))
+    stream = random.normal(size=(3, ROWS, 4)).astype(np.float32)
+    stream[0, 0] = candidates[other]
+
+    privacy = None
+    if epsilon is not None:
+        privacy = dp_jax.Gaussian.calibrate(epsilon, delta=DELTA, clip_norm=clip_norm, batch_size=ROWS)
+    adapter = tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(0.1), privacy=privacy)
+
+    def step(shown: Any, state: Any, batch: jax.Array, mask: jax.Array) -> tuple[Any, Any]:
+        state, _ = adapter.step(source, state, batch, mask)
+        return optax.tree.where(
+            state.batches == len(stream), adapter.merge(source, state)["norm"], shown
+        ), state
+
+    return dp_jax.audit_record(
+        lambda _: adapter.init(source),
+        step,
+        source["norm"],
+        stream,
+        candidates[member],
+        delta=DELTA,
+        trials=trials,
+    )
+
+
+@app.command()
+def main(trials: Annotated[int, typer.Option(min=400)] = 1_000_000) -> None:
+    found: dict[str, tuple[float | None, dp_jax.Audit]] = {
+        "`Gaussian`": (1, of_training(1, trials)),
+        "`Gaussian`, at a greater epsilon": (4, of_training(4, trials)),
+        "add or remove": (1, of_training(1, trials, adjacency="add_remove")),
+        "three independent uses": (1, of_training(1, trials, uses=3, independent=True)),
+        "correlated noise, 0.5": (1, of_training(1, trials, correlation=0.5)),
+        **{f"fault: {fault}": (1, of_training(1, trials, fault)) for fault in FAULTS},
+        "plain Tent": (None, of_tent(None, trials)),
+        "private Tent": (1, of_tent(1, trials)),
+    }
+    table: dict[str, dict[str, tables.Cell | str]] = {
+        name: {"claimed": str(claim or "none"), "proved": f"{audit.epsilon:.2f}", "canary": audit.canary}
+        for name, (claim, audit) in found.items()
+    }
+    tables.show(f"Epsilon at delta {DELTA:g}, from {trials:,} trials at 99.9% confidence", table)
+
+
+if __name__ == "__main__":
+    terminal.run(app)

@@ -14,7 +14,10 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivacyRecord:
-    """A guarantee and its limits. An infinite epsilon means that there is no guarantee."""
+    """A guarantee and its limits. An infinite epsilon means that there is no guarantee.
+
+    `training` is the separate guarantee of the weights that made this output, if they were trained privately.
+    """
 
     epsilon: float
     delta: float
@@ -22,13 +25,16 @@ class PrivacyRecord:
     unit: str
     mechanism: Mapping[str, Any]
     not_covered: tuple[str, ...]
+    training: "PrivacyRecord | None" = None
 
     @property
     def private(self) -> bool:
         return math.isfinite(self.epsilon)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "private": self.private, **dataclasses.asdict(self)}
+        own = {name: value for name, value in dataclasses.asdict(self).items() if name != "training"}
+        training = {"training": self.training.to_dict()} if self.training else {}
+        return {"format_version": FORMAT_VERSION, "private": self.private, **own, **training}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], *, source: Path) -> "PrivacyRecord":
@@ -46,6 +52,9 @@ class PrivacyRecord:
                 unit=stored["unit"],
                 mechanism=dict(stored["mechanism"]),
                 not_covered=tuple(stored["not_covered"]),
+                training=cls.from_dict(dict(stored["training"]), source=source)
+                if "training" in stored
+                else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"the privacy record of {source} is damaged: {error!r}") from error

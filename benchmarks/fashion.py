@@ -24,6 +24,7 @@ from tta_jax.models._vit import ViT
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 PARTS = {"train": slice(0, 30_000), "tune": slice(30_000, 41_200), "score": slice(41_200, 70_000)}
+PARTS |= {"official train": slice(0, 60_000), "official test": slice(60_000, 70_000)}
 MODELS: dict[str, nn.Module] = {
     "vit": ViT(
         classes=10,

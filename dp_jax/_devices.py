@@ -33,6 +33,12 @@ def local_copy(params: PyTree, batch: PyTree) -> PyTree:
     return jax.tree.map(vary, params)
 
 
+def whole(x: jax.Array) -> jax.Array:
+    """`x` on every device, if it is split over explicit mesh axes."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, NamedSharding(sharding.mesh, PartitionSpec())) if any(sharding.spec) else x
+
+
 def with_automatic_axes(fn: Callable[..., tuple[PyTree, PyTree]], batch: PyTree) -> Callable[..., Any]:
     """Lets `fn -> (something replicated, rows)` run on a batch that is split over explicit mesh axes.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -27,6 +28,12 @@ PyTree = Any
 class _Progress:
     random: HostRandom
     drawn: int = 0
+    has_state: bool = False
+
+    def used(self) -> int:
+        """How many draws an earlier state may have used, when a new one is made."""
+        had_state, self.has_state = self.has_state, True
+        return self.drawn if had_state else 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -180,10 +187,10 @@ class Plan:
     def private_mean(self) -> optax.GradientTransformation:
         """As `dp_jax.private_mean`, but for sums from this plan's `clipped_grad` alone.
 
-        A batch that is repeated, partial or out of order raises. Under `jit`, where nothing can raise, its
-        update is NaN and reveals nothing.
+        A batch that is repeated, partial or out of order raises, and so does one from before a second `init`.
+        Under `jit`, where nothing can raise, its update is NaN and reveals nothing.
         """
-        return _tickets.checked(private_mean(self._mechanism), self._fingerprint)
+        return _tickets.checked(private_mean(self._mechanism), self._fingerprint, self._progress.used)
 
     def resume(self, state: PyTree) -> PyTree:
         """Counts a restored state's steps as spent, and returns it with new secrets, as `reseed` does.
@@ -200,7 +207,7 @@ class Plan:
                 "resume needs one state from the private_mean() of a plan with these same settings"
             )
         self._progress.drawn = max(self.steps_drawn, int(found[0].last_draw))
-        moved = found[0].replace(last_draw=jax.numpy.asarray(np.uint32(self.steps_drawn)))
+        moved = found[0].replace(last_draw=jnp.uint32(self.steps_drawn), started=jnp.asarray(False))
         return reseed(jax.tree.map(lambda node: moved if is_ours(node) else node, state, is_leaf=is_ours))
 
     @property

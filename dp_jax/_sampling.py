@@ -40,8 +40,10 @@ class Rows:
     """Arrays with one leading axis, in any pytree; or a source with a length that gives a row by index."""
 
     def __init__(self, data: PyTree) -> None:
-        leaves = jax.tree.leaves(data)
-        self._is_source = len(leaves) == 1 and leaves[0] is data and not hasattr(data, "shape")
+        leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
+        if any(isinstance(leaf, list) for leaf in leaves):
+            raise ValueError("a list could hold rows or columns; give arrays, alone or in a tuple or dict")
+        self._is_source = len(leaves) == 1 and leaves[0] is data and not hasattr(data, "dtype")
         if self._is_source and hasattr(data, "__getitem__") and hasattr(data, "__len__"):
             self._data, lengths = data, {(len(data),)}
         else:

@@ -5,6 +5,7 @@ and the plan's fingerprint. A missing or repeated part, or another draw's, leave
 chance of 2^-32 at most. This catches slips; it does not stop someone who wants to get around it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,7 +22,8 @@ PyTree = Any
 
 class PlanState(struct.PyTreeNode):
     noise: optax.OptState
-    last_draw: jax.Array  # counted from 1; 0 before the first update
+    last_draw: jax.Array  # counted from 1
+    started: jax.Array  # until then any later draw may come first, since one is often taken for its shapes
     fingerprint: jax.Array
 
 
@@ -32,11 +34,14 @@ def issue(random: HostRandom, slots: int, draw: int, fingerprint: int) -> np.nda
     return tickets
 
 
-def checked(inner: optax.GradientTransformation, fingerprint: int) -> optax.GradientTransformation:
-    """`inner`, for a plan's whole draws in their order and nothing else."""
+def checked(
+    inner: optax.GradientTransformation, fingerprint: int, used: Callable[[], int]
+) -> optax.GradientTransformation:
+    """`inner`, for a plan's whole draws in their order. A new state refuses the first `used()` of them."""
 
     def init(params: PyTree) -> PlanState:
-        return PlanState(inner.init(params), jnp.zeros((), jnp.uint32), jnp.asarray(np.uint32(fingerprint)))
+        fields = (np.uint32(used()), np.False_, np.uint32(fingerprint))
+        return PlanState(inner.init(params), *map(jnp.asarray, fields))
 
     def update(grads: PyTree, state: PlanState, params: PyTree = None) -> tuple[PyTree, PlanState]:
         if not isinstance(grads, ClippedSum) or grads._ticket is None:
@@ -46,7 +51,7 @@ def checked(inner: optax.GradientTransformation, fingerprint: int) -> optax.Grad
             )
         mean, noise = inner.update(grads, state.noise, params)
         draw, plan = grads._ticket[0], grads._ticket[1]
-        in_order = (state.last_draw == 0) | (draw == state.last_draw + 1)
+        in_order = jnp.where(state.started, draw == state.last_draw + 1, draw > state.last_draw)
         valid = in_order & (plan == np.uint32(fingerprint)) & (plan == state.fingerprint)
         if not isinstance(valid, jax.core.Tracer) and not valid:
             raise ValueError(
@@ -55,6 +60,7 @@ def checked(inner: optax.GradientTransformation, fingerprint: int) -> optax.Grad
             )
         # Compiled code cannot raise without a host callback, which jax.export refuses.
         mean = jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), mean)
-        return mean, state.replace(noise=noise, last_draw=jnp.where(valid, draw, state.last_draw))
+        last_draw = jnp.where(valid, draw, state.last_draw)
+        return mean, state.replace(noise=noise, last_draw=last_draw, started=state.started | valid)
 
     return optax.GradientTransformation(init, update)

@@ -76,7 +76,8 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
                 "after init or reseed"
             )
         # One flat draw for the whole tree: a key shared by tensors would give them equal noise.
-        total, unravel = ravel_pytree(_total(grads, state.shapes, gaussian.clip_norm))
+        summed = _total(grads, state.shapes, gaussian.clip_norm)
+        total, unravel = ravel_pytree(jax.tree.map(_devices.whole, summed))
         key, noise = _noise.normal(state.secret_noise_key, total.size)
         next_state = state.replace(secret_noise_key=key)
         if state.secret_last_noise is not None:

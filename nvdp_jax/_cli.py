@@ -68,11 +68,21 @@ def train_command(
         float | None, _option("paper, vib: the KL losses' first weight; 0.01 by default.")
     ] = None,
     freeze: Annotated[bool, _option("paper, vib: leave the encoder as it is.", "--freeze")] = False,
+    train_epsilon: Annotated[
+        float | None, _option("Protect the training rows too, at this cost a row.")
+    ] = None,
+    train_delta: Annotated[float | None, _option("The delta of --train-epsilon; 1e-6 by default.")] = None,
+    classes: Annotated[
+        list[str] | None, _option("With --train-epsilon: once for each class.", "--class")
+    ] = None,
+    score_range: Annotated[
+        tuple[float, float] | None, _option("With --train-epsilon: the least and greatest score.")
+    ] = None,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    """Train a model on texts or clips. The training rows are not protected."""
+    """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
     files.require_new(out)
     table = _table.read(data)
     model = train(
@@ -99,11 +109,16 @@ def train_command(
         no_clipping=no_clipping,
         kl_weight=kl_weight,
         freeze=freeze,
+        train_epsilon=train_epsilon,
+        train_delta=train_delta,
+        classes=classes,
+        score_range=score_range,
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
     model.save(out)
-    terminal.warn(_TRAINING_IS_OPEN)
+    if not (model.privacy.training and model.privacy.training.private):
+        terminal.warn(_TRAINING_IS_OPEN)
     terminal.report(
         {"out": str(out), "records": len(table.rows), "privacy": model.privacy.to_dict()},
         f"Wrote {out}: from {len(table.rows)} rows of {_report.model(model)}",

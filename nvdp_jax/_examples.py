@@ -9,7 +9,6 @@ from nvdp_jax.encoders._encoder import Encoder, Item
 
 
 class Examples(NamedTuple):
-    columns: tuple[str, ...]
     items: list[Item]
     task: Task | None
     labels: list[Any]
@@ -39,4 +38,4 @@ def read(
     ]
     _table.warn_of_gaps(rows, f"have {lack}, and are left out of training")
     _rows.warn_of_cuts(items, encoder)
-    return Examples(tuple(columns), [row[0] for row in rows if row], task, [row[1] for row in rows if row])
+    return Examples([row[0] for row in rows if row], task, [row[1] for row in rows if row])

@@ -35,7 +35,7 @@ def known(table: _table.Table, column: str, task: Task, *, missing: str, unknown
         seen = {*task.labels, None}
         if others := [label for label in found if label not in seen]:
             terminal.warn(
-                f"{len(others)} of {len(found)} rows have a label that training never saw, "
+                f"{len(others)} of {len(found)} rows have a label that the model does not know, "
                 f"such as {others[0]!r}, and {unknown}"
             )
     return found

@@ -16,9 +16,15 @@ from nvdp_jax._posterior import Posterior, Sample, noiseless
 from nvdp_jax._release import release
 
 NAMES = ("cap", "gaussian", "nvib")
-NOT_COVERED = (
+_OPEN_TRAINING = (
     "the model's weights, the receiver's included",
     "rows used in training, even when they are released",
+)
+_PRIVATE_TRAINING = (
+    "the model's weights, which have the guarantee under `training`; a row that was trained on and is "
+    "released costs both epsilons and both deltas",
+)
+NOT_COVERED = (
     "copies of a row, several rows from one person, and further releases of a row: each costs epsilon again",
     "the number and order of the rows",
     "warnings, scores and running times that the operator sees",
@@ -100,9 +106,15 @@ class Mechanism:
         bounds = Bounds(**shape, mean_norm=stored["mean_norm"], std=stored["std"], alpha=stored["alpha"])
         return cls(**shape, limits=bounds, delta=_checks.probability("delta", stored["delta"]))
 
-    def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
+    def record(
+        self, *, no_privacy: bool = False, seeded: bool = False, training: PrivacyRecord | None = None
+    ) -> PrivacyRecord:
         """The guarantee of one release, computed from the limits each time."""
-        settings, not_covered = self.to_dict(), [*NOT_COVERED]
+        settings = self.to_dict()
+        not_covered = [
+            *(_PRIVATE_TRAINING if training and training.private else _OPEN_TRAINING),
+            *NOT_COVERED,
+        ]
         epsilon = math.inf
         if no_privacy or self.limits is None:
             settings = dataclasses.replace(self, limits=None).to_dict()
@@ -118,13 +130,19 @@ class Mechanism:
             unit="row",
             mechanism=settings,
             not_covered=tuple(not_covered),
+            training=training,
         )
 
     def draw(
-        self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
+        self,
+        posterior: Posterior,
+        *,
+        no_privacy: bool,
+        insecure_seed: int | None,
+        training: PrivacyRecord | None = None,
     ) -> tuple[Sample, PrivacyRecord]:
         """A release of `posterior` together with its record, so that the two cannot disagree."""
-        record = self.record(no_privacy=no_privacy, seeded=insecure_seed is not None)
+        record = self.record(no_privacy=no_privacy, seeded=insecure_seed is not None, training=training)
         if no_privacy or self.limits is None:
             return noiseless(jax.tree.map(jnp.nan_to_num, posterior)), record
         return release(posterior, self.limits, insecure_seed=insecure_seed), record

@@ -27,9 +27,9 @@ _FORMAT_VERSION = 1
 class Model:
     """An encoder with a trained sender and receiver. Get one from `train` or `Model.load`.
 
-    The weights are not private. `data` is the path of a CSV, TSV or JSON Lines file, or rows such as
-    `[{"text": "a fine film"}]`. Columns default to those of training. Warnings and progress go to standard
-    error.
+    The weights are private only if `train` had a `train_epsilon`. `data` is the path of a CSV, TSV or JSON
+    Lines file, or rows such as `[{"text": "a fine film"}]`. Columns default to those of training. Warnings
+    and progress go to standard error.
 
     Attributes:
         model_id: The random, public name that ties releases to receivers.
@@ -63,7 +63,10 @@ class Model:
 
     @property
     def privacy(self) -> PrivacyRecord:
-        """The guarantee of one release. A model fresh from a seeded `train` reports none."""
+        """The guarantee of one release, with that of private training as its `training`.
+
+        A model fresh from a seeded `train` reports none.
+        """
         return self._sender.record(seeded=self._seeded)
 
     def release(

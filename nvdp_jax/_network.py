@@ -31,19 +31,25 @@ class Packed(NamedTuple):
 
 
 class Sender(nn.Module):
-    """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits."""
+    """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits.
+
+    If `averaged`, it reads only the direction of each text's mean state. That leaves less to learn, and
+    needs no scale from the data, which suits private training.
+    """
 
     mechanism: Mechanism
     paired: bool = False
+    averaged: bool = False
 
     @nn.compact
     def __call__(self, tokens: Packed, rows: int, gain: jax.Array | None = None) -> Posterior:
         """`gain` [rows, H] multiplies each row's states: it is the dropout of training."""
-        states, owner, second = tokens
+        states, owner, second = _averaged(tokens, rows, 1 + self.paired) if self.averaged else tokens
         chex.assert_shape(states, (*owner.shape, None))
         centre = self.variable("constants", "centre", jnp.zeros, states.shape[-1:]).value
         scale = self.variable("constants", "scale", jnp.ones, ()).value
         standard = (states.astype(jnp.float32) - centre) / scale
+        standard = unit_size(standard) if self.averaged else standard
         x = nn.gelu(nn.Dense(_WIDTH, name="token")(standard if gain is None else standard * gain[owner]))
         queries = self.param("queries", nn.initializers.normal(0.02), (_WIDTH, self.mechanism.slots))
         pooled = _pool(x, x @ queries, jnp.asarray(owner), rows)
@@ -53,6 +59,23 @@ class Sender(nn.Module):
         posterior = NVIB(self.mechanism.dim, _WIDTH // _HEADS, initial_std=1.0, name="nvib")(pooled)
         limits = self.mechanism.limits
         return _into_box(posterior, limits) if isinstance(limits, Bounds) else _onto_sphere(posterior)
+
+
+def unit_size(x: jax.Array | np.ndarray) -> jax.Array:
+    """Vectors scaled to a mean square of 1."""
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-6)
+
+
+def _text_sums(tokens: Packed, rows: int, texts: int) -> jax.Array:
+    """[rows, texts, H]: the sum of each text's states."""
+    text = jnp.where(tokens.owner < 0, -1, texts * tokens.owner + tokens.second)
+    return jax.ops.segment_sum(tokens.states.astype(jnp.float32), text, rows * texts).reshape(rows, texts, -1)
+
+
+def _averaged(tokens: Packed, rows: int, texts: int) -> Packed:
+    """One token for each text: its mean state, at unit size."""
+    owner, text = np.divmod(np.arange(rows * texts), texts)
+    return Packed(unit_size(_text_sums(tokens, rows, texts)).reshape(rows * texts, -1), owner, text == 1)
 
 
 def _pool(values: jax.Array, scores: jax.Array, owner: jax.Array, rows: int) -> jax.Array:
@@ -67,10 +90,7 @@ def _likeness(
     x: jax.Array, owner: jax.Array, second: jax.Array, rows: int, gain: jax.Array | None
 ) -> jax.Array:
     """How the mean states of a pair's two texts compare, which pooling all their tokens cannot show."""
-    texts = jax.ops.segment_sum(x, jnp.where(owner < 0, -1, 2 * owner + second), 2 * rows).reshape(
-        rows, 2, -1
-    )
-    texts *= jax.lax.rsqrt(jnp.mean(texts**2, axis=-1, keepdims=True) + 1e-6)
+    texts = unit_size(_text_sums(Packed(x, owner, second), rows, 2))
     gap, product = jnp.abs(texts[:, 0] - texts[:, 1]), texts[:, 0] * texts[:, 1]
     cosine = jnp.mean(product, axis=-1, keepdims=True)
     each = jnp.concatenate([gap - 0.5, product - 0.5], axis=-1) * (1 if gain is None else jnp.tile(gain, 2))

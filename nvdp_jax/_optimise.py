@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from _dp_io import terminal
+from dp_jax._local_devices import LocalDevices
 from nvdp_jax._bounds import Bounds, Cap
 from nvdp_jax._network import Head, Packed, Sender
 from nvdp_jax._nvib import dirichlet_kl, gaussian_kl
@@ -32,13 +33,13 @@ _COSINES = 4096
 # A cap's first steps see at most the noise of this epsilon a slot: under more, a worse classifier is found.
 _GENTLE_EPSILON, _GENTLE_SHARE = 8.0, 0.4
 # Flattened, AdamW compiles as one kernel instead of one for each tensor.
-_DIRECTION = optax.flatten(optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.1)))
+DIRECTION = optax.flatten(optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.1)))
 
 
 def fit(
     states: Sequence[States],
     goals: np.ndarray,
-    loss: Loss,
+    row_loss: Loss,
     *,
     sender: Sender,
     epochs: int | None,
@@ -46,23 +47,39 @@ def fit(
 ) -> tuple[Any, Any]:
     """The variables of `Sender` and of `Head`, from each row's states and the goal of its outputs."""
     # Training promises no privacy, so its randomness need not be secret.
-    random = np.random.default_rng(insecure_seed)
+    random, devices = np.random.default_rng(insecure_seed), LocalDevices()
     batches = _batches(random, len(states), epochs)
     steps, width = len(batches), states[0].values.shape[-1]
-    capacity = np.array([len(row.values) for row in states])[batches].sum(axis=1).max()
+    capacity = devices.multiple(np.array([len(row.values) for row in states])[batches].sum(axis=1).max())
     networks = sender, Head(goals.shape[1])
     constants = _standardiser([row.values for row in states])
-    gentle = real = None
-    if isinstance(cap := sender.mechanism.limits, Cap):
-        wider = dataclasses.replace(cap, epsilon=max(cap.epsilon, _GENTLE_EPSILON * cap.slots))
-        gentle, real = cap_cosines(wider, insecure_seed), cap_cosines(cap, insecure_seed)
-    params, moments, key = _start(networks, width, random.integers(2**31))
+    rate_at, cosines_at = schedule(_LEARNING_RATE, steps), cosines(sender, steps, insecure_seed)
+    params, moments, key = devices.copy(start(networks, width, random.integers(2**31)))
     for step, rows in enumerate(terminal.progress(batches, "Training")):
-        rate = _LEARNING_RATE * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
         gain = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
-        batch = _packed([states[row] for row in rows], capacity), gain, goals[rows]
-        cosines = gentle if step < _GENTLE_SHARE * steps else real
-        params, moments, key = _step(networks, loss, params, moments, key, constants, cosines, batch, rate)
+        batch = devices.split(_packed([states[row] for row in rows], capacity)), gain, goals[rows]
+        params, moments, key = _step(
+            networks, row_loss, params, moments, key, constants, cosines_at(step), batch, rate_at(step)
+        )
+    return variables(devices.collect(params), constants)
+
+
+def schedule(peak: float, steps: int) -> Callable[[int], float]:
+    """A short warm-up, then a straight line down to 0."""
+    return lambda step: peak * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+
+
+def cosines(sender: Sender, steps: int, insecure_seed: int | None) -> Callable[[int], jax.Array | None]:
+    """For each step, the `cap_cosines` that it trains under; None for any mechanism but the cap."""
+    if not isinstance(cap := sender.mechanism.limits, Cap):
+        return lambda step: None
+    wider = dataclasses.replace(cap, epsilon=max(cap.epsilon, _GENTLE_EPSILON * cap.slots))
+    gentle, real = cap_cosines(wider, insecure_seed), cap_cosines(cap, insecure_seed)
+    return lambda step: gentle if step < _GENTLE_SHARE * steps else real
+
+
+def variables(params: Any, constants: Any) -> tuple[Any, Any]:
+    """Those of `Sender` and of `Head`."""
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise ValueError("training gave weights that are not finite; check the encoder's checkpoint")
     return {"params": params["sender"], "constants": constants}, {"params": params["head"]}
@@ -118,14 +135,14 @@ def cap_sample(key: jax.Array, direction: jax.Array, cosines: jax.Array) -> jax.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
+def start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
     sender, head = networks
     sender_key, head_key, key = jax.random.split(jax.random.key(seed), 3)
     posterior: Any
     row = States(np.zeros((1, width)), np.zeros(1, bool))
     posterior, variables = sender.init_with_output(sender_key, _packed([row], 1), 1)
     params = {"sender": variables["params"], "head": head.init(head_key, Sample(posterior.mean))["params"]}
-    return params, _DIRECTION.init(params), key
+    return params, DIRECTION.init(params), key
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -140,25 +157,36 @@ def _step(
     batch: tuple[Packed, jax.Array, jax.Array],
     rate: float,
 ) -> tuple[Any, Any, jax.Array]:
+    key, noise_key = jax.random.split(key)
+    gradient = jax.grad(loss, argnums=2)(networks, row_loss, params, noise_key, constants, cosines, batch)
+    direction, moments = DIRECTION.update(gradient, moments, params)
+    return jax.tree.map(lambda param, change: param - rate * change, params, direction), moments, key
+
+
+def loss(
+    networks: tuple[Sender, Head],
+    row_loss: Loss,
+    params: Any,
+    key: jax.Array,
+    constants: Any,
+    cosines: Any,
+    batch: tuple[Packed, Any, Any],
+) -> jax.Array:
+    """The mean loss of a batch of tokens, dropout gains and goals, over several draws of a release."""
     (sender, head), (tokens, gain, goals) = networks, batch
     mechanism = sender.mechanism
-    key, noise_key = jax.random.split(key)
-
-    def loss(params: Any) -> jax.Array:
-        variables = {"params": params["sender"], "constants": constants}
-        posterior: Any = sender.apply(variables, tokens, len(goals), gain)
-        copies = jax.tree.map(lambda field: jnp.broadcast_to(field, (_DRAWS, *field.shape)), posterior)
-        if isinstance(mechanism.limits, Bounds):
-            noisy = sample(noise_key, copies)
-        elif isinstance(mechanism.limits, Cap):
-            noisy = Sample(cap_sample(noise_key, copies.mean, cosines))
-        else:
-            noisy = Sample(copies.mean)
-        outputs: Any = head.apply({"params": params["head"]}, noisy)
-        total = row_loss(outputs, goals).mean()
-        if mechanism.name == "nvib":
-            total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))
-        return total
-
-    direction, moments = _DIRECTION.update(jax.grad(loss)(params), moments, params)
-    return jax.tree.map(lambda param, change: param - rate * change, params, direction), moments, key
+    posterior: Any = sender.apply(
+        {"params": params["sender"], "constants": constants}, tokens, len(goals), gain
+    )
+    copies = jax.tree.map(lambda field: jnp.broadcast_to(field, (_DRAWS, *field.shape)), posterior)
+    if isinstance(mechanism.limits, Bounds):
+        noisy = sample(key, copies)
+    elif isinstance(mechanism.limits, Cap):
+        noisy = Sample(cap_sample(key, copies.mean, cosines))
+    else:
+        noisy = Sample(copies.mean)
+    outputs: Any = head.apply({"params": params["head"]}, noisy)
+    total = row_loss(outputs, goals).mean()
+    if mechanism.name == "nvib":
+        total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))
+    return total

@@ -27,23 +27,44 @@ from nvdp_jax.encoders._encoder import Encoder
 class PooledSender:
     network: Sender
     variables: Any = dataclasses.field(repr=False)
+    training: PrivacyRecord | None = None
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return self.network.mechanism.slots, self.network.mechanism.dim
 
     def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
-        return self.network.mechanism.record(no_privacy=no_privacy, seeded=seeded)
+        return self.network.mechanism.record(no_privacy=no_privacy, seeded=seeded, training=self.training)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"mechanism": self.network.mechanism.to_dict(), "paired": self.network.paired}
+        network = self.network
+        settings = {
+            "mechanism": network.mechanism.to_dict(),
+            "paired": network.paired,
+            "averaged": network.averaged,
+        }
+        return settings | ({"training": self.training.to_dict()} if self.training else {})
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PooledSender":
         with _stored.parsing(source):
-            network = Sender(Mechanism.from_dict(stored["mechanism"]), bool(stored.get("paired")))
-        return cls(network, _stored.read_variables(weights, sender_shapes(network, width=encoder.width)))
+            network = Sender(
+                Mechanism.from_dict(stored["mechanism"]),
+                bool(stored.get("paired")),
+                bool(stored.get("averaged")),
+            )
+            training = (
+                PrivacyRecord.from_dict(dict(stored["training"]), source=source)
+                if "training" in stored
+                else None
+            )
+        variables = _stored.read_variables(weights, sender_shapes(network, width=encoder.width))
+        return cls(network, variables, training)
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
         """Rows without an item stay at the fixed point, which is all zeros before clipping."""
         mechanism = self.network.mechanism
-        shape = (len(items), mechanism.slots, mechanism.dim)
+        shape = (len(items), *self.row_shape)
         mean, log_std = np.zeros((2, *shape), np.float32)
         fields: Any = (mean, log_std, np.zeros(shape[:2], np.float32) if mechanism.weighted else None)
         for batch in encoder.encode(items, layers):
@@ -56,7 +77,9 @@ class PooledSender:
     def draw(
         self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
     ) -> tuple[Sample, PrivacyRecord]:
-        return self.network.mechanism.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
+        return self.network.mechanism.draw(
+            posterior, no_privacy=no_privacy, insecure_seed=insecure_seed, training=self.training
+        )
 
     def outputs(
         self, posterior: Posterior, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None

@@ -31,7 +31,8 @@ def model(trained: Model) -> str:
     goal = trained._receiver._task if trained._receiver else "vectors for no task in particular"
     privacy = trained.privacy
     lead = "Its releases: " * privacy.private
-    return f"{' and '.join(trained._columns)} to {goal}.\n{lead}{guarantee(privacy)}"
+    weights = f"\nIts weights: {privacy.training.summary()}" if privacy.training else ""
+    return f"{' and '.join(trained._columns)} to {goal}.\n{lead}{guarantee(privacy)}{weights}"
 
 
 def predictions(receiver: Receiver, release: Release) -> tuple[Sequence[str], list[Sequence[object]]]:

@@ -67,12 +67,12 @@ def warn_of_cuts(items: Items, encoder: Encoder) -> None:
         terminal.warn(f"{cut} of {len(items)} rows were cut to {encoder.max_tokens} {unit}")
 
 
-def warn_of_copies(items: Items) -> None:
+def warn_of_copies(items: Items, *, verb: str = "released") -> None:
     keys = [item.key for item in items if item]
     if copies := len(keys) - len(set(keys)):
         terminal.warn(
             f"{copies} of {len(items)} rows are exact copies of an earlier row. The guarantee is per "
-            "row, so content released n times costs up to n times epsilon"
+            f"row, so content {verb} n times costs up to n times epsilon"
         )
 
 

@@ -1,26 +1,28 @@
-"""From a table to a `Model`."""
+"""From a table and the options of `nvdp train` to a `Model`."""
 
-import dataclasses
 import functools
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accounting import _checks
-from nvdp_jax import _examples, _labels, _mechanism, _optimise, _paper, _rows, _table, _tasks, _tuning
+from nvdp_jax import (
+    _declared,
+    _examples,
+    _labels,
+    _mechanism,
+    _paper,
+    _rows,
+    _table,
+)
 from nvdp_jax._mechanism import Mechanism
 from nvdp_jax._model import Model
-from nvdp_jax._network import Sender
 from nvdp_jax._paper import Paper
-from nvdp_jax._paper_sender import PaperObjective, PaperSender
-from nvdp_jax._pooled_sender import PooledSender
-from nvdp_jax._receiver import Receiver
+from nvdp_jax._run import Run
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
 
-_FINE_TUNING_EPOCHS = 3
-_PAPERS_EPOCHS = 10
+_TRAIN_DELTA = 1e-6
 _PAPERS_TOKENS = 128
 
 
@@ -49,13 +51,17 @@ def train(
     no_clipping: bool = False,
     kl_weight: float | None = None,
     freeze: bool = False,
+    train_epsilon: float | None = None,
+    train_delta: float | None = None,
+    classes: Sequence[str] | None = None,
+    score_range: tuple[float, float] | None = None,
     no_privacy: bool = False,
     insecure_seed: int | None = None,
 ) -> Model:
     """Trains a model whose releases are certified at `release_epsilon` a row, or a published one.
 
-    Training itself is not private: the weights and the rows of `data` are not protected. Rows without an
-    input or a label are left out, with a warning.
+    Without `train_epsilon`, the weights and the rows of `data` are not protected. Rows without an input or a
+    label are left out, with a warning.
 
     Args:
         data: The path of a CSV, TSV or JSON Lines file; `tfds:NAME:SPLIT`; or rows such as
@@ -83,6 +89,12 @@ def train(
         no_clipping: For "paper": switches all three off.
         kl_weight: For a published model: the weight of its KL losses at the start; by default 0.01.
         freeze: Leaves a published model's encoder as it is.
+        train_epsilon: Trains by DP-SGD, so that the whole model is private at this epsilon when one row of
+            `data` is replaced. It needs the `poisson` extra, a frozen encoder, a certified mechanism, and
+            one of `classes`, `score_range` and `task_agnostic`.
+        train_delta: The delta of `train_epsilon`; by default 1e-6.
+        classes: With `train_epsilon`: the public labels. A row with any other adds nothing.
+        score_range: With `train_epsilon`: the public least and greatest score. Others are moved into it.
         no_privacy: Trains without noise, in place of `release_epsilon` or the clipping rules.
         insecure_seed: Makes the weights repeatable.
     """
@@ -98,7 +110,14 @@ def train(
     paper = None
     if mechanism in _paper.NAMES:
         why = f"--mechanism {mechanism}, which has no certificate"
-        _refuse(why, release_epsilon=release_epsilon, dim=dim, slots=slots, task_agnostic=task_agnostic)
+        _refuse(
+            why,
+            release_epsilon=release_epsilon,
+            dim=dim,
+            slots=slots,
+            task_agnostic=task_agnostic,
+            train_epsilon=train_epsilon,
+        )
         paper = Paper.from_options(mechanism, no_privacy=no_privacy, skip_rules=skip_rules, **clipping)
         _checks.probability("delta", delta)
     else:
@@ -116,7 +135,29 @@ def train(
     if freeze:
         _refuse("--freeze", fine_tune=fine_tune)
     if task_agnostic:
-        _refuse("--task-agnostic", label_column=label_column, task=task, fine_tune=fine_tune)
+        _refuse(
+            "--task-agnostic",
+            label_column=label_column,
+            task=task,
+            fine_tune=fine_tune,
+            class_=classes,
+            score_range=score_range,
+        )
+    declared = None
+    if train_epsilon is None:
+        _refuse(
+            "training that has no --train-epsilon",
+            train_delta=train_delta,
+            class_=classes,
+            score_range=score_range,
+        )
+    else:
+        _refuse("--train-epsilon", fine_tune=fine_tune, no_privacy=no_privacy)
+        _checks.positive("the training epsilon", train_epsilon)
+        train_delta = _checks.probability(
+            "the training delta", _TRAIN_DELTA if train_delta is None else train_delta
+        )
+        declared = None if task_agnostic else _declared.task(classes, score_range, task)
     epochs = None if epochs is None else _checks.integer("epochs", epochs)
     learning_rate = None if learning_rate is None else _checks.positive("the learning rate", learning_rate)
     _checks.seed("insecure_seed", insecure_seed)
@@ -130,102 +171,20 @@ def train(
             encoder, max_tokens=_PAPERS_TOKENS if paper and max_tokens is None else max_tokens
         )
     columns = _rows.columns(table, encoder, text_columns, audio_column)
-    examples = _examples.read(table, encoder, columns, label_column, task)
-
     frozen = freeze if paper else not fine_tune
-    run = _Run(examples, encoder, frozen, epochs, learning_rate, insecure_seed)
+    run = Run(encoder, tuple(columns), label_column, frozen, epochs, learning_rate, insecure_seed)
+    if train_epsilon is not None and train_delta is not None:
+        noise = calibrate(outputs=declared.outputs if declared else encoder.width)
+        return run.private(table, declared, noise, epsilon=train_epsilon, delta=train_delta)
+    examples = _examples.read(table, encoder, columns, label_column, task)
     if paper:
-        return run.published(paper, delta, label_column)
+        return run.published(examples, paper, delta)
     return run.certified(
-        calibrate(outputs=examples.task.outputs if examples.task else encoder.width), label_column
+        examples, calibrate(outputs=examples.task.outputs if examples.task else encoder.width)
     )
 
 
 def _refuse(context: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
-            raise ValueError(f"--{name.replace('_', '-')} does not go with {context}")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    examples: _examples.Examples
-    encoder: Encoder
-    frozen: bool
-    epochs: int | None
-    rate: float | None
-    insecure_seed: int | None
-
-    @property
-    def layers(self) -> tuple[int, ...]:
-        """A frozen encoder's top is shaped by its pretraining task, and transfers less well."""
-        depth = self.encoder.depth
-        if not self.frozen or depth <= 2:
-            return (depth,)
-        return (depth // 3, depth // 2) if self.encoder.audio else (depth - 2, depth - 1)
-
-    def certified(self, mechanism: Mechanism, label_column: str | None) -> Model:
-        _, items, task, labels = self.examples
-        encoder, epochs = self.encoder, self.epochs
-        if task and not self.frozen:
-            encoder, epochs = (
-                self._tune(_tuning.Probe(task.outputs, task.loss), _FINE_TUNING_EPOCHS).encoder,
-                None,
-            )
-        states = _rows.states(encoder, items, self.layers)
-        goals, loss = (
-            (task.goals(labels), task.loss) if task else (_optimise.gists(states), _tasks.squared_error)
-        )
-        network = Sender(mechanism, paired=len(self.examples.columns) == 2)
-        variables, head = _optimise.fit(
-            states, goals, loss, sender=network, epochs=epochs, insecure_seed=self.insecure_seed
-        )
-        shape = (mechanism.slots, mechanism.dim)
-        return self._model(encoder, PooledSender(network, variables), head, shape, label_column)
-
-    def published(self, paper: Paper, delta: float, label_column: str | None) -> Model:
-        task, encoder = self.examples.task, self.encoder
-        assert task
-        network = _paper.network(paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads)
-        encoder, params, skipped = self._tune(PaperObjective(network, task.loss), _PAPERS_EPOCHS)
-        sender = PaperSender(network, encoder.max_tokens, delta, skipped, {"params": params})
-        return self._model(encoder, sender, {"params": params["receiver"]}, sender.row_shape, label_column)
-
-    def _tune(self, objective: _tuning.Objective, default_epochs: int) -> _tuning.Tuned:
-        _, items, task, labels = self.examples
-        assert task
-        return _tuning.tune(
-            objective,
-            self.encoder,
-            items,
-            task.goals(labels),
-            layers=self.layers,
-            frozen=self.frozen,
-            epochs=self.epochs or default_epochs,
-            rate=self.rate or _tuning.default_rate(self.encoder.width, frozen=self.frozen),
-            insecure_seed=self.insecure_seed,
-        )
-
-    def _model(
-        self,
-        encoder: Encoder,
-        sender: PooledSender | PaperSender,
-        head: Any,
-        row_shape: tuple[int, int],
-        label_column: str | None,
-    ) -> Model:
-        # The id is random even in a seeded run, where other data would give other weights.
-        model_id, task = secrets.token_hex(16), self.examples.task
-        receiver = None
-        if task:
-            receiver = Receiver(model_id=model_id, _task=task, _row_shape=row_shape, _variables=head)
-        return Model(
-            model_id=model_id,
-            label_column=label_column,
-            _columns=self.examples.columns,
-            _receiver=receiver,
-            _encoder=encoder,
-            _layers=self.layers,
-            _sender=sender,
-            _seeded=self.insecure_seed is not None,
-        )
+            raise ValueError(f"--{name.strip('_').replace('_', '-')} does not go with {context}")

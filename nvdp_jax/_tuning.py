@@ -17,14 +17,14 @@ import numpy as np
 import optax
 
 from _dp_io import terminal
-from nvdp_jax import _rows
+from dp_jax._local_devices import LocalDevices
+from nvdp_jax import _optimise, _rows
 from nvdp_jax._network import masked_mean
 from nvdp_jax._tasks import Loss
 from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, Network
 
 _BATCH_SIZE = 32
-_TOKENS_AT_ONCE = 1024  # a batch is summed from parts of this size, so that memory does not grow with length
-_WARM_UP = 0.06
+_TOKENS_AT_ONCE = 1024  # on a device; a batch is summed from parts, so memory does not grow with length
 _RECEIVER_RATE = 3e-3
 _PATIENCE = 3
 _HELD_OUT, _LEAST_TO_HOLD_OUT = 0.1, 200
@@ -93,14 +93,16 @@ def tune(
 
     With more epochs than its patience, training holds some rows out, and keeps the epoch best on them.
     """
-    random = np.random.default_rng(insecure_seed)
+    random, devices = np.random.default_rng(insecure_seed), LocalDevices()
     order = random.permutation(len(items))
     stops_early = epochs > _PATIENCE and len(items) >= _LEAST_TO_HOLD_OUT
     held, rows = np.split(order, [round(_HELD_OUT * len(items)) * stops_early])
     lengths = np.array([encoder.bucket(item.length) for item in items])
-    plan = [list(_batches(_parts(random, rows, lengths))) for _ in range(epochs)]
+    plan = [list(_batches(_parts(random, rows, lengths, devices))) for _ in range(epochs)]
     steps, step = sum(map(len, plan)), 0
-    forward = _frozen_states(encoder, items, layers) if frozen else _live_states(encoder, items, layers)
+    forward = (
+        _frozen_states(encoder, items, layers) if frozen else _live_states(encoder, items, layers, devices)
+    )
 
     def run(params: Any, part: _Part, left: float) -> tuple[jax.Array, Callable[[], Any]]:
         """A part's summed validation loss, and a function that gives its summed gradient."""
@@ -109,28 +111,27 @@ def tune(
         spare = ((0, 0), (0, (1 << (part.length - 1).bit_length()) - part.length))
         states, mask = jnp.pad(states, (*spare, (0, 0))), np.pad(mask, spare)
         padded = np.pad(goals[part.rows], ((0, part.size - len(part.rows)), (0, 0)))
-        loss, (own, back) = _gradient(
-            objective, frozen, params["network"], states, mask, padded, random.integers(2**31), left
-        )
+        rows, seed = devices.split((states, mask, padded)), random.integers(2**31)
+        loss, (own, back) = _gradient(objective, frozen, params["network"], *rows, seed, left)
         return loss, lambda: {"encoder": pull(back), "network": own}
 
-    params: Any = {"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)}
+    params: Any = devices.copy({"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)})
     states, mask, _ = forward(params["encoder"], plan[0][0][0])
     params["network"] = jax.jit(objective.init)(jax.random.key(random.integers(2**31)), states, mask)
-    moments, skipped = _ADAM.init(params), 0
+    (params, moments), skipped = devices.copy((params, _ADAM.init(params))), 0
     best, least, waited = None, math.inf, 0
     for epoch, batches in enumerate(plan, 1):
         for batch in terminal.progress(batches, f"Epoch {epoch} of {epochs}"):
             left = 1 - step / steps
             total = functools.reduce(_add, (run(params, part, left)[1]() for part in batch))
-            pace = min((step + 1) / (_WARM_UP * steps), left)
+            pace = _optimise.schedule(1.0, steps)(step)
             size = sum(len(part.rows) for part in batch)
             params, moments, finite = _update(
                 params, moments, total, size, pace * rate, pace * _RECEIVER_RATE
             )
             skipped, step = skipped + (not finite), step + 1
         if stops_early:
-            error = sum(float(run(params, part, 0.0)[0]) for part in _parts(random, held, lengths))
+            error = sum(float(run(params, part, 0.0)[0]) for part in _parts(random, held, lengths, devices))
             best, least, waited = (
                 (jax.tree.map(jnp.array, params), error, 0) if error < least else (best, least, waited + 1)
             )
@@ -142,19 +143,22 @@ def tune(
         terminal.warn(
             f"{skipped} of {step} training steps had a gradient that was not finite, and were skipped"
         )
-    params = best or params
+    params = devices.collect(best or params)
     tuned = encoder if frozen else dataclasses.replace(encoder, params=params["encoder"])
     return Tuned(tuned, params["network"], skipped)
 
 
-def _parts(random: np.random.Generator, rows: np.ndarray, lengths: np.ndarray) -> list[_Part]:
+def _parts(
+    random: np.random.Generator, rows: np.ndarray, lengths: np.ndarray, devices: LocalDevices
+) -> list[_Part]:
     """The rows in a random order, in parts of one padded length each, so that few shapes are compiled."""
     buckets = collections.defaultdict(list)
     for row in random.permutation(rows):
         buckets[int(lengths[row])].append(row)
     parts = []
     for length, members in buckets.items():
-        size = min(_BATCH_SIZE, 1 << max(_TOKENS_AT_ONCE // length, 1).bit_length() - 1)
+        fitting = 1 << max(_TOKENS_AT_ONCE // length, 1).bit_length() - 1
+        size = devices.multiple(min(_BATCH_SIZE, devices.count * fitting))
         parts += [_Part(np.array(members[i : i + size]), size, length) for i in range(0, len(members), size)]
     return [parts[index] for index in random.permutation(len(parts))]
 
@@ -186,10 +190,12 @@ def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, .
     return forward
 
 
-def _live_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> _Forward:
+def _live_states(
+    encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...], devices: LocalDevices
+) -> _Forward:
     def forward(params: Any, part: _Part) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
         inputs = encoder.collate([items[row] for row in part.rows], rows=part.size, length=part.length)
-        states, pull = _states_and_pull(encoder.network, layers, params, inputs)
+        states, pull = _states_and_pull(encoder.network, layers, params, devices.split(inputs))
         return states, inputs.mask, lambda gradient: _pull(pull, gradient[:, : part.length])
 
     return forward

@@ -38,3 +38,33 @@ def run_command(monkeypatch, capsys):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def prepare_tfds():
+    """Builds a small tensorflow-datasets set, with no download."""
+    import tensorflow_datasets as tfds
+
+    def prepare(folder, name, config, features, splits):
+        class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+            VERSION = tfds.core.Version("1.0.0")
+            BUILDER_CONFIGS = (tfds.core.BuilderConfig(name=config),)
+
+            def _info(self):
+                return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+            def _split_generators(self, _):
+                return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+            def _generate_examples(self, rows):
+                yield from enumerate(rows)
+
+        Builder.name = name
+        # Without these two, it would look for a prepared copy on the internet.
+        settings = tfds.download.DownloadConfig(try_download_gcs=False)
+        with tfds.core.utils.temporary_assignment(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True):
+            Builder(data_dir=folder, file_format="array_record").download_and_prepare(
+                download_config=settings
+            )
+
+    return prepare

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from _dp_io import terminal
+from dp_jax._local_devices import LocalDevices
 from nvdp_jax.encoders._checkpoint import Layout
 from nvdp_jax.encoders._inputs import Inputs, Item
 from nvdp_jax.encoders._transformer import Network
@@ -93,19 +94,19 @@ class Encoder:
 
         The shapes that a row is computed under depend on its own length alone.
         """
-        layers = tuple(layers)
-        params = self.network.up_to(self.params, layers)  # or every batch would copy the blocks in use
+        layers, devices = tuple(layers), LocalDevices()
+        params = devices.copy(self.network.up_to(self.params, layers))  # cut once, not for every batch
         usable = {row: item for row, item in enumerate(items) if item is not None}
         buckets = defaultdict(list)
         for row, item in usable.items():
             buckets[self.bucket(item.length)].append(row)
         plan = []
         for length, rows in buckets.items():
-            size = max(1, _TOKENS_PER_BATCH // length)
+            size = devices.count * max(1, _TOKENS_PER_BATCH // length)
             plan += [(rows[start : start + size], size, length) for start in range(0, len(rows), size)]
         for rows, size, length in terminal.progress(plan, "Encoding"):
             inputs = self.collate([usable[row] for row in rows], rows=size, length=length)
-            states = np.asarray(_states(self.network, layers, params, inputs))
+            states = np.asarray(_states(self.network, layers, params, devices.split(inputs)))
             yield Batch(rows, states, inputs.mask, inputs.second)
 
     def write(self, folder: Path) -> None:

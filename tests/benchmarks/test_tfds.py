@@ -10,35 +10,14 @@ from PIL import Image
 from nvdp_jax import _table
 
 
-def prepare(folder, name, config, features, splits):
-    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
-        VERSION = tfds.core.Version("1.0.0")
-        BUILDER_CONFIGS = (tfds.core.BuilderConfig(name=config),)
-
-        def _info(self):
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
-
-        def _split_generators(self, _):
-            return {split: self._generate_examples(rows) for split, rows in splits.items()}
-
-        def _generate_examples(self, rows):
-            yield from enumerate(rows)
-
-    Builder.name = name
-    # Without these two, it would look for a prepared copy on the internet.
-    settings = tfds.download.DownloadConfig(try_download_gcs=False)
-    with tfds.core.utils.temporary_assignment(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True):
-        Builder(data_dir=folder, file_format="array_record").download_and_prepare(download_config=settings)
-
-
-def test_imagenet_c_is_read_with_its_labels(benchmark, tmp_path):
+def test_imagenet_c_is_read_with_its_labels(benchmark, prepare_tfds, tmp_path):
     def png(shade):
         Image.new("RGB", (4, 4), (shade,) * 3).save(encoded := io.BytesIO(), "PNG")
         return io.BytesIO(encoded.getvalue())
 
     features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=1000)}
     rows = [{"image": png(shade), "label": 4 * shade} for shade in (10, 20, 249)]
-    prepare(tmp_path, "imagenet2012_corrupted", "fog_5", features, {"validation": rows})
+    prepare_tfds(tmp_path, "imagenet2012_corrupted", "fog_5", features, {"validation": rows})
     source = benchmark("imagenet").SOURCES["tfds"]
     data = source(tmp_path, "fog")
     found = sorted((np.asarray(image)[0, 0, 0], label) for image, label in map(data.read, range(data.size)))
@@ -47,7 +26,7 @@ def test_imagenet_c_is_read_with_its_labels(benchmark, tmp_path):
         source(tmp_path, "snow")
 
 
-def test_glue_is_read_with_named_classes(benchmark, tmp_path, monkeypatch):
+def test_glue_is_read_with_named_classes(benchmark, prepare_tfds, tmp_path, monkeypatch):
     features = {
         "sentence": tfds.features.Text(),
         "label": tfds.features.ClassLabel(names=["negative", "positive"]),
@@ -56,7 +35,7 @@ def test_glue_is_read_with_named_classes(benchmark, tmp_path, monkeypatch):
         "train": [{"sentence": "café", "label": 1}, {"sentence": "dull", "label": 0}],
         "validation": [{"sentence": "unlabelled", "label": -1}],
     }
-    prepare(tmp_path, "glue", "sst2", features, splits)
+    prepare_tfds(tmp_path, "glue", "sst2", features, splits)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     _, training, scored = benchmark("glue").load("tfds", "SST-2")
     assert sorted(_table.read(training).texts(["sentence", "label"])) == [

@@ -106,6 +106,18 @@ def test_each_device_does_an_eighth_of_the_work(kind):
     assert each < one / 6
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_parameters_split_under_jit_are_clipped_by_their_whole_norm(kind):
+    step = jax.jit(
+        lambda params, state: TX.update(dp_jax.clipped_grad(loss, MECHANISM)(params, ROWS), state)[0]
+    )
+    mesh = eight(kind)
+    split = MODEL | {"first": jax.device_put(MODEL["first"], NamedSharding(mesh, P(None, "data")))}
+    expected = step(MODEL, TX.init(MODEL))["first"]
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(step(split, TX.init(MODEL))["first"], expected, atol=1e-4)
+
+
 def test_a_plan_trains_alike_on_one_device_and_on_eight():
     def train(mesh, manual=False):
         plan = dp_jax.Plan(

@@ -118,6 +118,8 @@ def test_a_person_is_sampled_and_clipped_as_one_record():
 
 def test_a_source_is_read_row_by_row_and_each_row_gets_a_key():
     class Source:
+        shape = (100, 2)
+
         def __len__(self):
             return 100
 
@@ -163,6 +165,18 @@ def test_a_sum_that_is_not_the_next_whole_batch_reveals_nothing(slip):
         tx.update(wrong, state)
     assert np.isnan(jax.jit(tx.update)(wrong, state)[0]).all()
     assert np.isfinite(jax.jit(tx.update)(second, state)[0]).all()
+
+
+def test_a_sweep_cannot_replay_the_batches_from_a_new_state():
+    plan = make()
+    sums = [plan.clipped_grad(jnp.vdot)(PARAMS, batch) for batch in itertools.islice(plan.batches(ROWS), 2)]
+    tx = plan.private_mean()
+    tx.update(sums[1], tx.init(PARAMS))
+    again = plan.private_mean().init(PARAMS)
+    with pytest.raises(ValueError, match="once and in order"):
+        tx.update(sums[1], again)
+    later = plan.clipped_grad(jnp.vdot)(PARAMS, next(plan.batches(ROWS)))
+    assert np.isfinite(tx.update(later, again)[0]).all()
 
 
 def test_batches_of_any_other_origin_raise_even_under_jit():
@@ -230,6 +244,7 @@ def test_an_epsilon_that_no_noise_reaches_is_refused():
     ("data", "options", "cause"),
     [
         (iter(ROWS), {}, "not Poisson samples"),
+        (list(ROWS), {}, "rows or columns"),
         ((ROWS, ROWS[:50]), {}, "one leading axis"),
         (ROWS[:20], {}, "has 20 rows"),
         (ROWS, {"people": np.arange(100) // 5, "max_rows": 2}, "has 20 people"),

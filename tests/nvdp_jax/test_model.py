@@ -193,7 +193,7 @@ def test_evaluation_scores_real_releases(folder, capsys):
     assert Model.load(folder).evaluate(data, no_privacy=True, draws=1)[1:3] == (0.75, None)
     err = capsys.readouterr().err
     assert "1 of 201 rows have no label" in err
-    assert "50 of 201 rows have a label that training never saw, such as 'odd'" in err
+    assert "50 of 201 rows have a label that the model does not know, such as 'odd'" in err
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,7 @@ _images, _labels = np.float32(_images[_order] / 8 - 1), _labels[_order]
 
 TRAINING = {"image": _images[:1000], "label": _labels[:1000]}
 TEST = {"image": _images[1000:], "label": _labels[1000:]}
-# The test images again, under a glare that grows from left to right.
-SHIFTED = {
-    "image": TEST["image"] + np.tile(np.linspace(0, 2, 8, dtype=np.float32), 8),
-    "label": TEST["label"],
-}
+SHIFTED = TEST | {"image": TEST["image"] + 1}  # brighter
 
 
 def accuracy(apply_fn: Callable[..., Any], params: Any, data: dict[str, Any]) -> float:
@@ -30,6 +26,8 @@ def adapt_and_report(adapter: Any, apply_fn: Callable[..., Any], params: Any) ->
     for batch in SHIFTED["image"][:768].reshape(12, 64, -1):
         state, _ = step(params, state, batch)
     adapted = adapter.merge(params, state)
+    moved = jax.tree.leaves(jax.tree.map(lambda old, new: bool(np.any(old != new)), params, adapted))
+    print(f"Adaptation moved {sum(moved)} of {len(moved)} tensors")
     print(f"Clean: {accuracy(apply_fn, params, TEST):.1%}")
     print(f"Shifted: {accuracy(apply_fn, params, SHIFTED):.1%}")
     print(

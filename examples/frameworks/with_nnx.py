@@ -58,5 +58,5 @@ def apply(params: Any, images: jax.Array) -> jax.Array:
 
 
 mechanism = dp_jax.Gaussian.calibrate(10.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-adapter = tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(0.5), privacy=mechanism)
+adapter = tta_jax.adapter(apply, tta_jax.come(), optax.sgd(1.0), privacy=mechanism)
 digits.adapt_and_report(adapter, apply, params)

@@ -28,7 +28,14 @@ def test_imports_point_one_way(package):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/mechanism.md", "docs/adaptation.md", "docs/nvdp-maths.md"]
+    "page",
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("accounting", "adaptation", "audit", "mechanism", "nvdp-maths", "training")
+        ),
+    ],
 )
 def test_the_python_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

@@ -29,7 +29,7 @@ import tables
 
 CLEAN = "clean embeddings"
 _COMMON_WORDS, _VOCABULARY, _GUESSES = 50, 1000, 10
-_ATTACK_DRAWS = 5
+_LEARNED_DRAWS, _ATTACK_DRAWS = 4, 5
 _RATE = optax.linear_schedule(0.0, 3e-3, 300)  # slow at first, since a weak signal is soon overfitted
 
 View = tuple[np.ndarray, np.ndarray]  # vectors [N, K, d], and which of them are present [N, K]
@@ -51,8 +51,9 @@ class Attacker(nn.Module):
         return jax.nn.logsumexp(jnp.where(present[..., None], votes, -1e9), axis=1)
 
 
-def train_attacker(view: View, secrets: np.ndarray, steps: int = 1000) -> Callable[[View], np.ndarray]:
-    """`secrets` is bool[N, S]. Returns the attacker, at the step that does best on a fifth of the rows."""
+def train_attacker(views: Sequence[View], secrets: np.ndarray, steps: int) -> Callable[[View], np.ndarray]:
+    """From several views of N rows, and their bool[N, S] secrets. It keeps the step best on a fifth of them."""
+    view = views[0]
     attacker, optimiser, random = Attacker(secrets.shape[1]), optax.adamw(_RATE), np.random.default_rng(0)
     seen = view[0][view[1]]
     centre, scale = seen.mean(axis=0), seen.std(axis=0).mean()
@@ -72,12 +73,15 @@ def train_attacker(view: View, secrets: np.ndarray, steps: int = 1000) -> Callab
         updates, state = optimiser.update(jax.grad(loss)(params, *batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    data, params = (*view, secrets), attacker.init(jax.random.key(0), view[0][:1], view[1][:1])
+    data, params = (
+        [(*view, secrets) for view in views],
+        attacker.init(jax.random.key(0), view[0][:1], view[1][:1]),
+    )
     state, best, least = optimiser.init(params), params, math.inf
     for batches in terminal.progress(random.choice(rows, (steps // 50, 50, 32)), "Training the attacker"):
-        for batch in batches:
-            params, state = step(params, state, *(field[batch] for field in data))
-        if (error := float(loss(params, *(field[held] for field in data)))) < least:
+        for index, batch in enumerate(batches):
+            params, state = step(params, state, *(field[batch] for field in data[index % len(data)]))
+        if (error := np.mean([loss(params, *(field[held] for field in one)) for one in data])) < least:
             best, least = params, error
     return lambda view: np.asarray(jax.nn.log_softmax(guess(best, *view)))
 
@@ -86,13 +90,25 @@ def share(model: nvdp_jax.Model, rows: glue.Rows, clean: bool) -> View:
     """The encoder's states themselves, or a release."""
     if not clean:
         z, log_pi = model.release(rows, no_privacy=not model.privacy.private).sample
-        return np.asarray(z), np.ones(z.shape[:2], bool) if log_pi is None else np.isfinite(log_pi)
+        if log_pi is None:
+            return np.asarray(z), np.ones(z.shape[:2], bool)
+        return np.dstack([z, np.maximum(log_pi, -20) / 4]), np.isfinite(log_pi)
     encoder = model._encoder
     items = _rows.prepare(_table.read(rows), encoder, model._columns)
     states = np.zeros((len(rows), encoder.max_tokens, encoder.width), np.float32)
     for batch in encoder.encode(items, model._layers):
         states[batch.rows, : batch.mask.shape[1]] = batch.states[: len(batch.rows)]
     return states, np.arange(encoder.max_tokens) < np.array([[item.length if item else 0] for item in items])
+
+
+def attacked(
+    model: nvdp_jax.Model, known: glue.Rows, secrets: np.ndarray, scored: glue.Rows, clean: bool, steps: int
+) -> list[np.ndarray]:
+    """The guesses for each release of `scored`, by an attacker that has released `known` several times."""
+    attack = train_attacker(
+        [share(model, known, clean) for _ in range(1 if clean else _LEARNED_DRAWS)], secrets, steps
+    )
+    return [attack(share(model, scored, clean)) for _ in range(1 if clean else _ATTACK_DRAWS)]
 
 
 def owners(published: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -125,6 +141,7 @@ def odds(model: nvdp_jax.Model, choices: int) -> dict[str, list[float]]:
     )
 
 
+Length = Annotated[int, typer.Option("--max-tokens", min=1, help="Where a row is cut; for audio, in frames.")]
 Only = Annotated[list[str] | None, typer.Option("--only", help="A row of the table; or all.")]
 
 
@@ -133,6 +150,7 @@ def words(
     source: glue.Source,
     encoder: nvdp_runs.EncoderName = nvdp_runs.MINILM,
     only: Only = None,
+    length: Length = 48,
     limit: glue.Limit = None,
     out: nvdp_runs.Out = nvdp_runs.RUNS,
 ) -> None:
@@ -148,7 +166,7 @@ def words(
         np.array([np.isin(vocabulary, row["sentence"].split()) for row in rows])
         for rows in (known, split.scored)
     )
-    load = functools.cache(lambda: nvdp_runs.encoder(encoder, out, max_tokens=48))
+    load = functools.cache(lambda: nvdp_runs.encoder(encoder, out, max_tokens=length))
 
     def recall(guesses: np.ndarray) -> float:
         top = np.argsort(-guesses, axis=1)[:, :_GUESSES]
@@ -167,11 +185,7 @@ def words(
 
     def run(name: str) -> dict[str, list[float]]:
         model = nvdp_jax.train(own, encoder=load(), **options[name])
-        attack = train_attacker(share(model, known, name == CLEAN), learned)
-        guesses = [
-            attack(share(model, split.scored, name == CLEAN))
-            for _ in range(1 if name == CLEAN else _ATTACK_DRAWS)
-        ]
+        guesses = attacked(model, known, learned, split.scored, name == CLEAN, steps=1000)
         # That share is the area under a test's ROC curve, which a certificate bounds as it does accuracy.
         return {
             "sentiment": [100 * model.evaluate(split.scored, draws=5).receiver_score],
@@ -181,7 +195,13 @@ def words(
 
     blind = recall(np.broadcast_to(learned.mean(axis=0), truth.shape))
     title = f"Recovering words (guessing the commonest finds {blind:.1f}%)"
-    publish(title, choices.chosen(only, [*options]), run, ("words", encoder, split.name), out / "words.png")
+    publish(
+        title,
+        choices.chosen(only, [*options]),
+        run,
+        ("words", encoder, length, split.name),
+        out / "words.png",
+    )
 
 
 @app.command()
@@ -191,6 +211,7 @@ def speakers(
     ],
     encoder: nvdp_runs.EncoderName = nvdp_runs.WAV2VEC2,
     only: Only = None,
+    length: Length = 48,
     out: nvdp_runs.Out = nvdp_runs.RUNS,
 ) -> None:
     """Name the speaker of a clip that was shared for its digit."""
@@ -202,14 +223,11 @@ def speakers(
         np.array([[row["speaker"] == name for name in names] for row in side]) for side in (known, scored)
     )
     options = owners(nvdp_runs.published_variants(*glue.TASKS["SST-2"].clipping))
-    load = functools.cache(lambda: nvdp_runs.encoder(encoder, out, max_tokens=48))
+    load = functools.cache(lambda: nvdp_runs.encoder(encoder, out, max_tokens=length))
 
     def run(name: str) -> dict[str, list[float]]:
         model = nvdp_jax.train(known, encoder=load(), label_column="digit", **options[name])
-        attack = train_attacker(share(model, known, name == CLEAN), learned, steps=400)
-        guesses = [
-            attack(share(model, scored, name == CLEAN)) for _ in range(1 if name == CLEAN else _ATTACK_DRAWS)
-        ]
+        guesses = attacked(model, known, learned, scored, name == CLEAN, steps=400)
         return {
             "digit": [100 * model.evaluate(scored, draws=5).receiver_score],
             "speaker": [float(100 * np.mean(found.argmax(1) == truth.argmax(1))) for found in guesses],
@@ -217,7 +235,11 @@ def speakers(
 
     title = f"Naming one of {len(names)} speakers"
     publish(
-        title, choices.chosen(only, [*options]), run, ("speakers", encoder, len(rows)), out / "speakers.png"
+        title,
+        choices.chosen(only, [*options]),
+        run,
+        ("speakers", encoder, length, len(rows)),
+        out / "speakers.png",
     )
 
 

@@ -12,9 +12,8 @@ import typer
 
 import nvdp_jax
 from _dp_io import terminal
-from nvdp_jax import _fitting, _labels, _receiver, _rows, _table
+from nvdp_jax import _labels, _rows, _table
 from nvdp_jax._label_noise import LabelNoise
-from nvdp_jax._network import Head
 from nvdp_jax._tasks import Classes
 from nvdp_jax.encoders._encoder import Encoder
 
@@ -77,29 +76,33 @@ class Study:
         return [self.score(noise.task.goals(centres[told])) for told in answers]
 
     def embeddings(self, rows: glue.Rows) -> np.ndarray:
+        """Each row's mean state; zero for an unusable row."""
         model = self.noiseless
-        items = [
-            item for item in _rows.prepare(_table.read(rows), model._encoder, model.text_columns) if item
+        items = _rows.prepare(_table.read(rows), model._encoder, model.text_columns)
+        states = _rows.states(model._encoder, [item for item in items if item], model._layers)
+        means = np.zeros((len(items), model._encoder.width), np.float32)
+        means[[item is not None for item in items]] = [
+            row.values.mean(axis=0, dtype=np.float32) for row in states
         ]
-        states = _rows.states(model._encoder, items, model._layers)
-        return np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])
+        return means
 
     def raw(self, epsilon: float) -> list[float]:
-        """Gaussian noise on the mean state, centred and normalised, with a head trained on such releases."""
+        """Gaussian noise on the mean state, centred and normalised, with the best linear head for that noise."""
         training, scored = self.embeddings(self.split.training), self.embeddings(self.split.scored)
-        box = nvdp_jax.calibrate_bounds(epsilon, delta=1e-5, slots=1, dim=training.shape[1])
-
-        def release(vectors: np.ndarray) -> nvdp_jax.Sample:
-            mean: Any = (vectors - training.mean(axis=0))[:, None]
-            mean *= box.mean_norm / np.linalg.norm(mean, axis=-1, keepdims=True)
-            return nvdp_jax.release(nvdp_jax.Posterior(mean, 0 * mean), box)
-
-        task = self.noiseless.receiver._task
-        goals = task.goals(self.labels(self.split.training))
-        variables, head = _fitting.fit_head(release(training), goals, task.loss, seed=0), Head(task.outputs)
-        return [
-            self.score(_receiver.outputs(head, variables, release(scored))) for _ in range(nvdp_runs.DRAWS)
-        ]
+        box, centre = (
+            nvdp_jax.calibrate_bounds(epsilon, delta=1e-5, slots=1, dim=training.shape[1]),
+            training.mean(axis=0),
+        )
+        x, mean = (
+            box.mean_norm * (v - centre) / np.linalg.norm(v - centre, axis=1, keepdims=True)
+            for v in (training, scored)
+        )
+        goals = self.noiseless.receiver._task.goals(self.labels(self.split.training))
+        # Least squares over endless releases with unit noise is ridge regression on the clean vectors.
+        weights = np.linalg.solve(np.cov(x.T) + np.eye(box.dim), x.T @ (goals - goals.mean(axis=0)) / len(x))
+        posterior = nvdp_jax.Posterior(mean[:, None], 0 * mean[:, None])
+        releases = (np.asarray(nvdp_jax.release(posterior, box).z[:, 0]) for _ in range(nvdp_runs.DRAWS))
+        return [self.score((z - x.mean(axis=0)) @ weights + goals.mean(axis=0)) for z in releases]
 
 
 @app.command()

@@ -74,8 +74,12 @@ def main(
             key = ("languages", encoder, [*map(len, rows)], frames, variants[name])
             result = nvdp_runs.remembered(out, key, functools.partial(run, rows, variants[name]))
             table.setdefault(name, {})[column] = nvdp_runs.percent(result, "macro_f1")
+            # The papers' model also reads the clean states, which no receiver has.
+            table[name][f"{column}: accuracy from the release alone"] = tables.Summary(
+                100 * result["receiver_score"]
+            )
     title = f"Language identification, from {len(everything[0])} clips, on {len(everything[1])} others"
-    tables.publish(title, table, out / "languages.png", unit="macro F1, %", baseline=0)
+    tables.publish(title, table, out / "languages.png", unit="macro F1 or accuracy, %", baseline=0)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 
 def number(name: str, value: object) -> float:
@@ -33,6 +34,12 @@ def integer(name: str, value: object, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)
+
+
+def store(frozen: Any, **checked: object) -> None:
+    """Keeps checked values in a frozen dataclass: a list could change, and a NumPy scalar could overflow."""
+    for name, value in checked.items():
+        object.__setattr__(frozen, name, value)
 
 
 def seed(name: str, value: object) -> int | None:

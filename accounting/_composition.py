@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from accounting import _checks, _curve, _gaussian, _numerical
 from accounting._events import Event, GaussianSums, PoissonSteps, PureReleases
 
+_NOISE = (1e-6, 1e12)  # the range that the numerical bounds can take
 _UP = 1 + 1e-15  # covers the rounding of one sum or product
 
 
@@ -40,16 +42,18 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
     if not sampled and not pure:
         return best
 
-    steps = sampled
+    runs = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in sampled]
     if strength := math.hypot(*(_strength(event) for event in noisy if event not in sampled)):
-        if math.isinf(strength):
-            return math.inf
-        steps = [*sampled, PoissonSteps(noise_multiplier=1 / (strength * _UP), sampling_rate=1, steps=1)]
-    replace = adjacency == "replace_one"
-    best = min(best, _numerical.by_loss_distribution([*steps, *pure], delta=delta, replace=replace))
-    if sampled and not replace:
-        best = min(best, _numerical.by_renyi(steps, delta=delta) + added)
-    return best
+        runs.append((1 / (strength * _UP), 1, 1))
+    if any(noise < _NOISE[0] for noise, _, _ in runs):
+        return best
+    steps = [
+        PoissonSteps(noise_multiplier=min(noise, _NOISE[1]), sampling_rate=rate, steps=count)
+        for noise, rate, count in runs
+    ]
+    query: dict[str, Any] = {"delta": delta, "replace": adjacency == "replace_one"}
+    best = min(best, _numerical.by_loss_distribution([*steps, *pure], **query))
+    return min(best, _numerical.by_renyi(steps, **query) + added) if sampled else best
 
 
 def _strength(event: GaussianSums | PoissonSteps) -> float:

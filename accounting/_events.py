@@ -14,8 +14,12 @@ class GaussianSums:
     independent: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative("noise_multiplier", self.noise_multiplier)
         _gaussian.sensitivity("replace_one", self.uses, self.independent)
+        _checks.store(
+            self,
+            noise_multiplier=_checks.non_negative("noise_multiplier", self.noise_multiplier),
+            uses=int(self.uses),
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,10 +31,14 @@ class PoissonSteps:
     steps: int
 
     def __post_init__(self) -> None:
-        _checks.non_negative("noise_multiplier", self.noise_multiplier)
-        if _checks.positive("sampling_rate", self.sampling_rate) > 1:
+        _checks.store(
+            self,
+            noise_multiplier=_checks.non_negative("noise_multiplier", self.noise_multiplier),
+            sampling_rate=_checks.positive("sampling_rate", self.sampling_rate),
+            steps=_checks.integer("steps", self.steps),
+        )
+        if self.sampling_rate > 1:
             raise ValueError(f"sampling_rate must be at most 1, got {self.sampling_rate!r}")
-        _checks.integer("steps", self.steps)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +49,9 @@ class PureReleases:
     uses: int = 1
 
     def __post_init__(self) -> None:
-        _checks.positive("epsilon", self.epsilon)
-        _checks.integer("uses", self.uses)
+        _checks.store(
+            self, epsilon=_checks.positive("epsilon", self.epsilon), uses=_checks.integer("uses", self.uses)
+        )
 
 
 Event = GaussianSums | PoissonSteps | PureReleases

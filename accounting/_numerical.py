@@ -3,12 +3,14 @@
 Each is a function of delta that never rises, so the least of them never does either.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from _dp_io import extras
 from accounting._events import PoissonSteps, PureReleases
@@ -40,7 +42,8 @@ class _Loss(NamedTuple):
 
 def _size(event: Sampled, replace: bool) -> _Loss:
     if isinstance(event, PureReleases):
-        return _Loss(event.epsilon / 32, 2 * event.epsilon, event.uses)  # its losses are rounded up
+        mean = event.uses * math.tanh(event.epsilon / 2)
+        return _Loss(0.0, 2 * event.epsilon * min(event.uses, mean + 10 * math.sqrt(event.uses)), 0)
     rate, mu = event.sampling_rate, 1 / event.noise_multiplier
     rare = rate * math.sqrt(math.expm1(min(mu**2, 700)))
     spread = min(rare, math.sqrt(rate) * (mu + mu**2 / 2)) * (1 + replace)
@@ -59,17 +62,18 @@ def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, floa
     steps = sum(size.steps for size in sizes)
     variance = sum(size.steps * size.spread**2 for size in sizes)
     # The second term is the width that dp-accounting's coarse Chernoff bounds keep.
-    span = 20 * math.sqrt(variance) + variance * (1 + 1 / reach) + 4 * reach
-    cell = min(math.sqrt(variance / steps) / _CELLS_A_SPREAD, reach / _LEAST_CELLS)
+    span = 20 * math.sqrt(variance) + variance * (1 + 1 / reach) + 4 * sum(size.reach for size in sizes)
+    cell = min(math.sqrt(variance / steps) / _CELLS_A_SPREAD if steps else math.inf, reach / _LEAST_CELLS)
     cell = max(cell, reach / _MOST_CELLS, span / _MOST_COMPOSED_CELLS)
     if cell > reach / 100:
         return None
     make, relation = library.pld.privacy_loss_distribution, library.NeighboringRelation
 
-    def composed(event: Sampled, times: int) -> Any:
+    def composed(event: Sampled) -> Any:
         if isinstance(event, PureReleases):
-            limits = library.pld.common.DifferentialPrivacyParameters(event.epsilon)
-            return _repeated(make.from_privacy_parameters(limits, cell), times)
+            return make.PrivacyLossDistribution.create_from_rounded_probability(
+                *_responses(event, cell), cell
+            )
         step = make.from_gaussian_mechanism(
             event.noise_multiplier,
             sampling_prob=event.sampling_rate,
@@ -77,14 +81,26 @@ def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, floa
             log_mass_truncation_bound=math.log(math.erfc(_DEVIATIONS / math.sqrt(2))),
             neighboring_relation=relation.REPLACE_ONE if replace else relation.ADD_OR_REMOVE_ONE,
         )
-        return _repeated(step, times)
+        return step if event.steps == 1 else step.self_compose(event.steps)
 
-    parts = (composed(event, size.steps) for event, size in zip(events, sizes, strict=True))
-    return functools.reduce(lambda first, second: first.compose(second), parts), 2 * span + 40 * reach
+    return functools.reduce(
+        lambda first, second: first.compose(second), map(composed, events)
+    ), 2 * span + 40 * reach
 
 
-def _repeated(step: Any, times: int) -> Any:
-    return step if times == 1 else step.self_compose(times)
+def _responses(event: PureReleases, cell: float) -> tuple[dict[int, float], float]:
+    """The chance of each loss, rounded up to cells, and of an infinite one.
+
+    No pure release is worse than randomised response (arXiv 1311.0776), whose true answers are binomial.
+    """
+    uses, chance = event.uses, special.expit(event.epsilon)
+    middle, width = uses * chance, 5 * math.sqrt(uses)
+    true = np.arange(max(0, math.floor(middle - width)), min(uses, math.ceil(middle + width)) + 1)
+    beyond = np.where(true < uses, special.betainc(true + 1, np.maximum(uses - true, 1), chance), 0.0)
+    masses: dict[int, float] = collections.defaultdict(float)
+    for loss, mass in zip((2 * true - uses) * event.epsilon, -np.diff(beyond, prepend=1.0), strict=True):
+        masses[math.floor(loss / cell) + 1] += mass
+    return masses, float(beyond[-1])
 
 
 def by_loss_distribution(events: Sequence[Sampled], *, delta: float, replace: bool) -> float:
@@ -92,7 +108,7 @@ def by_loss_distribution(events: Sequence[Sampled], *, delta: float, replace: bo
 
     The grid does not depend on delta, and the search is the same tree of questions for every delta.
     """
-    steps = sum(event.uses if isinstance(event, PureReleases) else event.steps for event in events)
+    steps = sum(1 if isinstance(event, PureReleases) else event.steps for event in events)
     left = delta - _ROUNDING_A_STEP * (steps + 5)
     if left <= 0 or (found := _distribution(tuple(events), replace)) is None:
         return math.inf
@@ -112,8 +128,8 @@ def by_loss_distribution(events: Sequence[Sampled], *, delta: float, replace: bo
     return high
 
 
-def by_renyi(events: Sequence[PoissonSteps], *, delta: float) -> float:
-    """A looser bound that holds for any delta, when a record is added or removed (arXiv 1908.10530)."""
+def by_renyi(events: Sequence[PoissonSteps], *, delta: float, replace: bool) -> float:
+    """A looser bound that holds for any delta (arXiv 1908.10530)."""
     library = _library()
     accountant = library.rdp.RdpAccountant(_ORDERS)
     for event in events:
@@ -122,5 +138,9 @@ def by_renyi(events: Sequence[PoissonSteps], *, delta: float) -> float:
     # dp-accounting reads a divergence that has rounded to 0 as an epsilon of 0, so the conversion is here
     # (arXiv 2004.00010), with each step's rounding added.
     divergences = np.maximum(accountant.rdp, 0) + 1e-12 * sum(event.steps for event in events)
-    bounds = divergences + np.log1p(-1 / _ORDERS) - np.log(delta * _ORDERS) / (_ORDERS - 1)
+    orders = _ORDERS
+    if replace:  # a removal and then an addition, by the weak triangle inequality (arXiv 1702.07476)
+        orders = _ORDERS[1:] / 2
+        divergences = divergences[1:] * (1 + (orders - 0.5) / (orders - 1))
+    bounds = divergences + np.log1p(-1 / orders) - np.log(delta * orders) / (orders - 1)
     return max(float(np.nan_to_num(bounds, nan=np.inf, posinf=np.inf).min()), 0.0)

@@ -54,9 +54,9 @@ def poisson_noise_multiplier(
 
 def first_guess(epsilon: float, delta: float, sampling_rate: float, steps: int, adjacency: str) -> float:
     """The noise multiplier by the central limit theorem (arXiv 1911.11607), which is near but not sound."""
-    PoissonSteps(noise_multiplier=1, sampling_rate=sampling_rate, steps=steps)
+    run = PoissonSteps(noise_multiplier=1, sampling_rate=sampling_rate, steps=steps)
     single = _gaussian.noise_multiplier(epsilon, delta=delta, adjacency=adjacency)
-    ratio = min(max(single * sampling_rate * math.sqrt(steps), 1e-100), 1e100)
+    ratio = min(max(single * run.sampling_rate * math.sqrt(run.steps), 1e-100), 1e100)
     return 1 / math.sqrt(math.log1p(ratio**-2))
 
 

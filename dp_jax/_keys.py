@@ -1,5 +1,6 @@
 """256-bit keys from the operating system: new at every call, under `jit` and in every `vmap` lane."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,11 +25,15 @@ def fresh_key(insecure_seed: int | None = None) -> jax.Array:
     def draw() -> np.ndarray:
         return HostRandom(insecure_seed).words((_chacha.KEY_WORDS,))
 
-    lane = _lane.bind()
-    # Entropy read while tracing would be compiled in as a constant, and every call would replay it.
-    if insecure_seed is None and isinstance(lane, jax.core.Tracer):
-        return _lane_key(io_callback(draw, jax.ShapeDtypeStruct((_chacha.KEY_WORDS,), jnp.uint32)), lane)
-    return _lane_key(draw(), lane)
+    root = at_each_call(draw, (_chacha.KEY_WORDS,)) if insecure_seed is None else draw()
+    return _lane_key(root, _lane.bind())
+
+
+def at_each_call(read: Callable[[], np.ndarray], shape: tuple[int, ...]) -> Any:
+    """The uint32 values that `read` gives when the code runs. Read while tracing, they would be constants."""
+    if isinstance(_lane.bind(), jax.core.Tracer):
+        return io_callback(read, jax.ShapeDtypeStruct(shape, jnp.uint32))
+    return read()
 
 
 @jax.jit

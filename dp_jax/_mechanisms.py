@@ -16,8 +16,11 @@ class _Clipping:
     batch_size: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "clip_norm", _scale("clip_norm", self.clip_norm))
-        object.__setattr__(self, "batch_size", _checks.integer("batch_size", self.batch_size))
+        _checks.store(
+            self,
+            clip_norm=_scale("clip_norm", self.clip_norm),
+            batch_size=_checks.integer("batch_size", self.batch_size),
+        )
 
 
 def _scale(name: str, value: float) -> float:
@@ -56,7 +59,7 @@ class Gaussian(_Clipping):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("noise_multiplier", "correlation"):
-            object.__setattr__(self, name, _checks.non_negative(name, getattr(self, name)))
+            _checks.store(self, **{name: _checks.non_negative(name, getattr(self, name))})
         if self.noise_multiplier:
             _scale("noise_multiplier", self.noise_multiplier)
         if self.correlation >= 1:
@@ -119,7 +122,7 @@ class Gaussian(_Clipping):
         left, shift = _checks.probability("delta", delta), _gaussian.sensitivity(adjacency, 1, False)
         if self.insecure_seed is not None or not self.noise_multiplier:
             return math.inf
-        left -= _tail.missing_tail(shift / self.noise_multiplier, steps)
+        left -= _tail.missing_tail(shift / self.noise_multiplier, query.steps)
         return accounting.composed_epsilon([query], delta=left, adjacency=adjacency) if left > 0 else math.inf
 
 

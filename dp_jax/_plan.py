@@ -75,9 +75,13 @@ class Plan:
     _progress: _Progress = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if _checks.integer("batch_size", self.batch_size) > _checks.integer("records", self.records):
+        _checks.store(
+            self, **{name: _checks.integer(name, getattr(self, name)) for name in ("records", "batch_size")}
+        )
+        positive = ("epochs", "epsilon", "delta", "clip_norm")
+        _checks.store(self, **{name: _checks.positive(name, getattr(self, name)) for name in positive})
+        if self.batch_size > self.records:
             raise ValueError(f"batch_size {self.batch_size} must not exceed records, {self.records}")
-        _checks.positive("epochs", self.epochs)
         gaussian = functools.partial(Gaussian, clip_norm=self.clip_norm, batch_size=self.batch_size)
         gaussian(noise_multiplier=1.0, insecure_seed=self.insecure_seed)  # before the slow search
         noise = _poisson.calibrate(
@@ -87,11 +91,9 @@ class Plan:
                 self.epsilon, self.delta, self.sampling_rate, self.steps, self.adjacency
             ),
         )
-        object.__setattr__(
-            self, "_mechanism", gaussian(noise_multiplier=noise, insecure_seed=self.insecure_seed)
-        )
-        seed = None if self.insecure_seed is None else self.insecure_seed + 1
-        object.__setattr__(self, "_progress", _Progress(HostRandom(seed)))
+        random = HostRandom(None if self.insecure_seed is None else self.insecure_seed + 1)
+        mechanism = gaussian(noise_multiplier=noise, insecure_seed=self.insecure_seed)
+        _checks.store(self, _mechanism=mechanism, _progress=_Progress(random))
 
     @property
     def sampling_rate(self) -> float:
@@ -231,6 +233,7 @@ class Plan:
     ) -> Iterator[Batch]:
         progress = self._progress
         while progress.drawn < self.steps:
+            jax.effects_barrier()  # a compiled `init` may not have read the count yet
             progress.drawn += 1
             random = _placement.common_random(progress.random, sharding)
             chosen = _sampling.poisson(random, (persons or rows).count, self.sampling_rate)

@@ -1,6 +1,7 @@
 """Secret Poisson samples of records, laid out in a fixed number of slots."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,13 +70,13 @@ class People:
 
     def __init__(self, ids: Sequence[Any] | np.ndarray, rows: int, max_rows: int) -> None:
         self._max_rows = _checks.integer("max_rows", max_rows)
-        names = np.asarray(ids)
-        if names.shape != (rows,) or names.dtype.kind not in "iuUSO":
+        # Arrays of mixed objects sort wrongly, which would split a person into several records.
+        names = np.asarray(ids, object)
+        if names.shape != (rows,):
             raise ValueError(f"people needs one integer or string for each of the {rows} rows")
-        try:
-            _, person, self._sizes = np.unique(names, return_inverse=True, return_counts=True)
-        except TypeError:
-            raise ValueError("people must be all integers or all strings, with none missing") from None
+        if not any(all(isinstance(name, kind) for name in names) for kind in (numbers.Integral, str, bytes)):
+            raise ValueError("people must be all integers or all strings, with none missing")
+        _, person, self._sizes = np.unique(names, return_inverse=True, return_counts=True)
         self._rows, self._starts = np.argsort(person), np.cumsum(self._sizes) - self._sizes
         self.count = len(self._sizes)
 

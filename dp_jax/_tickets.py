@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from flax import struct
 
+from dp_jax import _keys
 from dp_jax._clipping import ClippedSum
 from dp_jax._host_random import HostRandom
 
@@ -40,7 +41,11 @@ def checked(
     """`inner`, for a plan's whole draws in their order. A new state refuses the first `used()` of them."""
 
     def init(params: PyTree) -> PlanState:
-        fields = (np.uint32(used()), np.False_, np.uint32(fingerprint))
+        fields = (
+            _keys.at_each_call(lambda: np.array(used(), np.uint32), ()),
+            np.False_,
+            np.uint32(fingerprint),
+        )
         return PlanState(inner.init(params), *map(jnp.asarray, fields))
 
     def update(grads: PyTree, state: PlanState, params: PyTree = None) -> tuple[PyTree, PlanState]:

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 _images, _labels = load_digits(return_X_y=True)
 _order = np.random.default_rng(0).permutation(len(_labels))
-_images, _labels = np.float32(_images[_order] / 8 - 1), _labels[_order]
+_images, _labels = (_images[_order] / 8 - 1).astype(np.float32), _labels[_order]
 
 TRAINING = {"image": _images[:1000], "label": _labels[:1000]}
 TEST = {"image": _images[1000:], "label": _labels[1000:]}

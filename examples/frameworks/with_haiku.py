@@ -15,11 +15,12 @@ import tta_jax
 import digits
 
 
-@hk.without_apply_rng
-@hk.transform
-def model(images: jax.Array) -> jax.Array:
+def forward(images: jax.Array) -> jax.Array:
     norm = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)
     return hk.Linear(10)(jax.nn.relu(norm(hk.Linear(64)(images))))
+
+
+model: Any = hk.without_apply_rng(hk.transform(forward))
 
 
 def loss(params: Any, example: Any) -> jax.Array:

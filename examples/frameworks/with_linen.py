@@ -38,7 +38,7 @@ def loss(params: Any, example: Any, key: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, example["label"])
 
 
-model = Model()
+model: Any = Model()
 params = model.init(jax.random.key(0), digits.TEST["image"])
 plan = dp_jax.Plan(
     records=1000, batch_size=200, epochs=12, adjacency="add_remove", epsilon=8.0, delta=1e-5, clip_norm=1.0

@@ -34,10 +34,10 @@ private, optimizer = plan.private_mean(), nnx.Optimizer(model, optax.adam(0.03),
 # nnx.Optimizer takes only ordinary gradients, so the noise is added before it and has a state of its own.
 @nnx.jit
 def step(model: Model, optimizer: nnx.Optimizer, noise: Any, batch: dp_jax.Batch) -> Any:
-    graph, params, frozen = nnx.split(model, trainable, ...)
+    graph, params, *frozen = nnx.split(model, trainable, ...)
 
     def loss(params: Any, example: Any) -> jax.Array:
-        logits = nnx.merge(graph, params, frozen)(example["image"])
+        logits = nnx.merge(graph, params, *frozen)(example["image"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, example["label"])
 
     mean, noise = private.update(plan.clipped_grad(loss)(params, batch), noise)

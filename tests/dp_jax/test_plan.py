@@ -140,9 +140,8 @@ def test_parts_of_a_batch_add_up_to_the_same_update():
     plan = make(insecure_seed=0)
     batch, grad, tx = next(plan.batches(ROWS)), plan.clipped_grad(jnp.vdot), plan.private_mean()
     parts = [grad(PARAMS, jax.tree.map(lambda x, i=i: x[i::2], batch)) for i in range(2)]
-    whole, added = (
-        tx.update(g, tx.init(PARAMS))[0] for g in (grad(PARAMS, batch), jax.tree.map(jnp.add, *parts))
-    )
+    state = tx.init(PARAMS)
+    whole, added = (tx.update(g, state)[0] for g in (grad(PARAMS, batch), jax.tree.map(jnp.add, *parts)))
     np.testing.assert_array_equal(whole, added)
 
 
@@ -167,12 +166,15 @@ def test_a_sum_that_is_not_the_next_whole_batch_reveals_nothing(slip):
     assert np.isfinite(jax.jit(tx.update)(second, state)[0]).all()
 
 
-def test_a_sweep_cannot_replay_the_batches_from_a_new_state():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_sweep_cannot_replay_the_batches_from_a_new_state(compiled):
     plan = make()
     sums = [plan.clipped_grad(jnp.vdot)(PARAMS, batch) for batch in itertools.islice(plan.batches(ROWS), 2)]
     tx = plan.private_mean()
-    tx.update(sums[1], tx.init(PARAMS))
-    again = plan.private_mean().init(PARAMS)
+    init = jax.jit(tx.init) if compiled else tx.init
+    jax.eval_shape(tx.init, PARAMS)
+    tx.update(sums[1], init(PARAMS))
+    again = init(PARAMS)
     with pytest.raises(ValueError, match="once and in order"):
         tx.update(sums[1], again)
     later = plan.clipped_grad(jnp.vdot)(PARAMS, next(plan.batches(ROWS)))
@@ -215,8 +217,17 @@ def test_a_run_resumes_from_a_checkpoint_without_secrets():
     assert again.steps_drawn == 6
 
 
-def test_saved_states_keep_their_fingerprint():
-    assert int(make().private_mean().init(PARAMS).fingerprint) == 2664871497
+def test_a_checkpoint_keeps_its_layout_and_fingerprint():
+    stored = {
+        "noise": {"secret_noise_key": None, "secret_last_noise": None},
+        "last_draw": np.uint32(7),
+        "started": np.True_,
+        "fingerprint": np.uint32(2664871497),
+    }
+    plan = make(records=np.uint8(100), epochs=np.float32(2))
+    template = dp_jax.without_secrets(plan.private_mean().init(PARAMS))
+    plan.resume(flax.serialization.from_state_dict(template, stored))
+    assert plan.steps_drawn == 7
 
 
 @pytest.mark.parametrize(
@@ -250,6 +261,7 @@ def test_an_epsilon_that_no_noise_reaches_is_refused():
         (ROWS, {"people": np.arange(100) // 5, "max_rows": 2}, "has 20 people"),
         (ROWS, {"people": np.arange(100)}, "together"),
         (ROWS, {"people": np.arange(99), "max_rows": 2}, "each of the 100 rows"),
+        (ROWS, {"people": np.array([1, 2, 3, np.nan] * 25, object), "max_rows": 2}, "none missing"),
         (ROWS, {"people": [None, *map(str, range(99))], "max_rows": 2}, "none missing"),
     ],
 )

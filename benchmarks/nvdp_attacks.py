@@ -52,7 +52,7 @@ class Attacker(nn.Module):
 
 
 def train_attacker(views: Sequence[View], secrets: np.ndarray, steps: int) -> Callable[[View], np.ndarray]:
-    """From several views of N rows, and their bool[N, S] secrets. It keeps the step best on a fifth of them."""
+    """From several views of N rows, and their bool[N, S] secrets. A fifth of the rows choose its step."""
     view = views[0]
     attacker, optimiser, random = Attacker(secrets.shape[1]), optax.adamw(_RATE), np.random.default_rng(0)
     seen = view[0][view[1]]

@@ -87,7 +87,7 @@ class Study:
         return means
 
     def raw(self, epsilon: float) -> list[float]:
-        """Gaussian noise on the mean state, centred and normalised, with the best linear head for that noise."""
+        """Gaussian noise on the mean state, centred and normalised, with the best linear head."""
         training, scored = self.embeddings(self.split.training), self.embeddings(self.split.scored)
         box, centre = (
             nvdp_jax.calibrate_bounds(epsilon, delta=1e-5, slots=1, dim=training.shape[1]),

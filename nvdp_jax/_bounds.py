@@ -39,7 +39,7 @@ class Bounds:
     alpha: Range | None = None
 
     def __post_init__(self) -> None:
-        _store(
+        _checks.store(
             self,
             slots=_checks.integer("slots", self.slots),
             dim=_checks.integer("dim", self.dim),
@@ -64,7 +64,7 @@ class Cap:
     epsilon: float
 
     def __post_init__(self) -> None:
-        _store(
+        _checks.store(
             self,
             slots=_checks.integer("slots", self.slots),
             dim=_checks.integer("dim", self.dim, least=2),
@@ -98,12 +98,6 @@ def check_order(order: object) -> float:
     if (checked := _checks.number("order", order)) <= 1:
         raise ValueError(f"order must be greater than 1, got {order!r}")
     return checked
-
-
-def _store(frozen: object, **fields: object) -> None:
-    """Keeps the checked copies, so that a list passed as a range cannot change under its certificate."""
-    for name, value in fields.items():
-        object.__setattr__(frozen, name, value)
 
 
 def _size(name: str, value: object, most: float, *, also: float | None) -> float:

@@ -28,12 +28,14 @@ def task(classes: Sequence[str] | None, score_range: Sequence[float] | None, nam
         low, high = ends
         declared = Scores(low, high, (low + high) / 2, (high - low) / 12**0.5)  # as for uniform scores
     else:
-        labels = {str(label).strip() for label in classes or ()}
+        labels = {str(label).strip() for label in (() if classes is None else classes)}
         if isinstance(classes, str) or len(labels) < 2 or "" in labels:
             raise ValueError(f"give --class once for each of two or more classes, got {classes!r}")
         declared = Classes(tuple(sorted(labels)))
     if name not in (None, declared.name):
-        raise ValueError(f"--task {name} does not go with {'--class' if classes else '--score-range'}")
+        raise ValueError(
+            f"--task {name} does not go with {'--score-range' if classes is None else '--class'}"
+        )
     return declared
 
 

@@ -23,6 +23,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Mapping[str, Any]]
     folder: Path = Path()
+    has_header: bool = True  # otherwise its columns are whatever keys its rows have
 
     def cells(self, column: str, *, option: str) -> list[str | None]:
         """A column's cells without surrounding spaces; None where one is empty or missing."""
@@ -63,7 +64,7 @@ def read(data: Data) -> Table:
     if isinstance(data, Table):
         return data
     if isinstance(data, str) and data.startswith(_tfds.PREFIX):
-        table = _from_rows(data, _tfds.rows(data))
+        table = dataclasses.replace(_from_rows(data, _tfds.rows(data)), has_header=True)
     elif isinstance(data, str | os.PathLike):
         table = dataclasses.replace(_read_file(Path(data)), folder=Path(data).parent)
     else:
@@ -151,7 +152,7 @@ def _json_row(line: str) -> dict[str, Any]:
 
 
 def _from_rows(name: str, rows: Sequence[Mapping[str, Any]]) -> Table:
-    return Table(name, list(dict.fromkeys(str(key) for row in rows for key in row)), rows)
+    return Table(name, list(dict.fromkeys(str(key) for row in rows for key in row)), rows, has_header=False)
 
 
 def _folded(name: object) -> str:

@@ -163,6 +163,12 @@ def train(
     _checks.seed("insecure_seed", insecure_seed)
 
     table = _table.read(data)
+    named = (text_columns or audio_column) and (label_column or task_agnostic)
+    if train_epsilon is not None and not (table.has_header or named):
+        raise ValueError(
+            f"{table.name} has no header, so one row's keys could choose the columns for all; with "
+            "--train-epsilon, name them with --text-column or --audio-column, and --label-column"
+        )
     if not task_agnostic:
         label_column = label_column or _labels.usual_column(table)
         table.cells(label_column, option="--label-column")

@@ -68,4 +68,10 @@ def test_each_nvdp_step_lowers(monkeypatch, on_every_device, step, static, optio
 
     monkeypatch.setattr(f"nvdp_jax.{step}", intercept)
     with on_every_device(), pytest.raises(Reached):
-        nvdp_jax.train([{"text": "good", "label": n % 2} for n in range(16)], encoder=ENCODER, **options)
+        nvdp_jax.train(
+            [{"text": "good", "label": n % 2} for n in range(16)],
+            encoder=ENCODER,
+            text_columns=["text"],
+            label_column="label",
+            **options,
+        )

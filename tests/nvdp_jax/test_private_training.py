@@ -21,11 +21,24 @@ WORDS = {"poor": "bad", "dull": "bad", "good": "fine", "great": "fine"}
 ROWS = [
     {"text": f"{word} {n % 10} {word}", "label": label} for n in range(100) for word, label in WORDS.items()
 ]
-PRIVATE = {"encoder": "bert", "release_epsilon": 16, "train_epsilon": 8}
+PRIVATE = {"encoder": "bert", "release_epsilon": 16, "train_epsilon": 8, "text_columns": ["text"]}
+LABELLED = PRIVATE | {"label_column": "label"}
 
 
 def write(path, rows):
     Path(path).write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_version_1_files_of_private_training_keep_their_meaning():
+    model, release = (
+        nvdp_jax.Model.load("model_v1_private"),
+        nvdp_jax.Release.load("release_v1_private.safetensors"),
+    )
+    assert model.privacy == release.privacy
+    assert (release.privacy.epsilon, release.privacy.training.epsilon) == (30, 19.999976927364372)
+    assert model.receiver.predict(release) == pytest.approx([1.4641, 2.3230, 3.4302, 4.3310], abs=1e-3)
+    clean = model.release([{"sentence1": "the 0", "sentence2": "poor"}], no_privacy=True).sample.z
+    np.testing.assert_allclose(clean[0, 0], [0.10569, 0.98896, -0.10382], atol=1e-4)
 
 
 def test_the_command_reports_two_guarantees_and_its_model_works(run_command):
@@ -42,7 +55,9 @@ def test_the_command_reports_two_guarantees_and_its_model_works(run_command):
         "--class",
         "bad",
     ]
-    outcome = run_command(main, "train", "t.jsonl", "--out", "m", *options)
+    outcome = run_command(
+        main, "train", "t.jsonl", "--out", "m", *options, "--text-column", "text", "--label-column", "label"
+    )
     assert "Its releases: Certified: epsilon 16, delta 0" in outcome.out
     assert "Its weights: Certified: epsilon " in outcome.out
     assert "not protected" not in outcome.err
@@ -94,7 +109,13 @@ def test_rows_reach_the_folder_only_through_the_noisy_sums(monkeypatch, declared
         "two": [{"text": "the dull film " * (n % 5), "label": [*labels[2:], None][n % 3]} for n in range(16)],
     }
     for name, rows in tables.items():
-        nvdp_jax.train(rows, **PRIVATE, **declared, epochs=3, insecure_seed=0).save(name)
+        nvdp_jax.train(
+            rows,
+            **(PRIVATE if "task_agnostic" in declared else LABELLED),
+            **declared,
+            epochs=3,
+            insecure_seed=0,
+        ).save(name)
     files = [path.relative_to("one") for path in Path("one").rglob("*") if path.is_file()]
     assert Path("sender.safetensors") in files
     assert [name for name in files if Path("one", name).read_bytes() != Path("two", name).read_bytes()] == []
@@ -139,11 +160,13 @@ def test_the_centre_is_estimated_inside_the_plan_and_shrinks_under_noise(monkeyp
         ({}, "give --class"),
         ({"classes": ["a", "b"], "score_range": (0, 1)}, "give --class"),
         ({"classes": ["a", "a "]}, "two or more"),
-        ({"classes": ["yes", "no"]}, "none of the labels"),
+        ({"classes": ["bad", "fine"], "text_columns": None}, "no header"),
+        ({"classes": ["bad", "fine"], "label_column": None}, "no header"),
+        ({"classes": np.array(["yes", "no"])}, "none of the labels"),
         ({"score_range": (1, 1)}, "lower and then a higher"),
         ({"score_range": (0, 1), "task": "classification"}, "--task classification"),
         ({"classes": ["a", "b"], "fine_tune": True}, "--fine-tune does not go"),
-        ({"classes": ["a", "b"], "task_agnostic": True}, "--class does not go"),
+        ({"classes": ["a", "b"], "task_agnostic": True, "label_column": None}, "--class does not go"),
         ({"classes": ["a", "b"], "train_epsilon": None}, "--class does not go"),
         ({"classes": ["a", "b"], "train_epsilon": 0}, "training epsilon"),
         ({"classes": ["a", "b"], "train_delta": 1}, "training delta"),
@@ -152,7 +175,7 @@ def test_the_centre_is_estimated_inside_the_plan_and_shrinks_under_noise(monkeyp
 )
 def test_options_that_would_leave_something_unprotected_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
-        nvdp_jax.train(ROWS[:8], **PRIVATE | options)
+        nvdp_jax.train(ROWS[:8], **LABELLED | options)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +187,15 @@ def test_options_that_would_leave_something_unprotected_are_refused(options, cau
 )
 def test_eight_devices_train_as_one_does(on_every_device, monkeypatch, options):
     def trained(name):
-        model = nvdp_jax.train(ROWS[:64], encoder="bert", epochs=1, insecure_seed=0, **options)
+        model = nvdp_jax.train(
+            ROWS[:64],
+            encoder="bert",
+            text_columns=["text"],
+            label_column="label",
+            epochs=1,
+            insecure_seed=0,
+            **options,
+        )
         model.save(name)
         return model.release(ROWS[:8], no_privacy=True).sample.z, load_file(
             f"{name}/receiver/model.safetensors"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from _dp_io import files, terminal
+from _dp_io import files, formats, terminal
 
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
@@ -39,12 +39,9 @@ class PrivacyRecord:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], *, source: Path) -> "PrivacyRecord":
         """Parses a stored record. `source` is named if the record is damaged or too new."""
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise ValueError(
-                f"the privacy record of {source} has format version {stored.get('format_version')}; "
-                f"this dp-jax reads version {FORMAT_VERSION}"
-            )
-        try:
+        name = f"the privacy record of {source}"
+        formats.check_version(stored.get("format_version"), FORMAT_VERSION, source=name)
+        with formats.parsing(name):
             return cls(
                 epsilon=float(stored["epsilon"]) if stored["private"] else math.inf,
                 delta=float(stored["delta"]),
@@ -52,12 +49,13 @@ class PrivacyRecord:
                 unit=stored["unit"],
                 mechanism=dict(stored["mechanism"]),
                 not_covered=tuple(stored["not_covered"]),
-                training=cls.from_dict(dict(stored["training"]), source=source)
-                if "training" in stored
-                else None,
+                training=cls.of_training(stored, source=source),
             )
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"the privacy record of {source} is damaged: {error!r}") from error
+
+    @classmethod
+    def of_training(cls, stored: Mapping[str, Any], *, source: Path) -> "PrivacyRecord | None":
+        """The record under the key `training`, if there is one."""
+        return cls.from_dict(dict(stored["training"]), source=source) if "training" in stored else None
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE_NAME, self.to_dict())

@@ -50,7 +50,6 @@ def rows(
     """A row with no input, no label or an undeclared class keeps its place, and the operator is warned."""
     goals, usable = None, [True] * len(table.rows)
     if task and label_column is not None:
-        _labels.require_some(table, label_column, task)
         labels = _labels.known(table, label_column, task, missing=_LEFT_OUT, unknown=_LEFT_OUT)
         if isinstance(task, Classes):
             goals = np.array([[label == name for name in task.labels] for label in labels], np.float32)

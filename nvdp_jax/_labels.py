@@ -27,9 +27,18 @@ def read(table: _table.Table, column: str, task: Task) -> list[Any]:
     return [task.parse(cell) for cell in table.cells(column, option="--label-column")]
 
 
-def known(table: _table.Table, column: str, task: Task, *, missing: str, unknown: str) -> list[Any]:
-    """The labels for a trained task. `missing` and `unknown` tell the operator what becomes of those."""
+def known(
+    table: _table.Table, column: str, task: Task, *, missing: str, unknown: str, needed: bool = True
+) -> list[Any]:
+    """The labels for a given task. `missing` and `unknown` tell the operator what becomes of those.
+
+    If they are `needed`, a column with none that is usable raises.
+    """
     found = read(table, column, task)
+    if needed and isinstance(task, Classes) and set(found).isdisjoint(task.labels):
+        raise ValueError(f"column {column!r} of {table.name} holds none of the labels {sorted(task.labels)}")
+    if needed and set(found) == {None}:
+        raise ValueError(f"column {column!r} of {table.name} holds no scores")
     _table.warn_of_gaps(found, f"have no label, and {missing}")
     if isinstance(task, Classes):
         seen = {*task.labels, None}
@@ -39,14 +48,6 @@ def known(table: _table.Table, column: str, task: Task, *, missing: str, unknown
                 f"such as {others[0]!r}, and {unknown}"
             )
     return found
-
-
-def require_some(table: _table.Table, column: str, task: Task) -> None:
-    found = set(read(table, column, task))
-    if isinstance(task, Classes) and found.isdisjoint(task.labels):
-        raise ValueError(f"column {column!r} of {table.name} holds none of the labels {sorted(task.labels)}")
-    if found == {None}:
-        raise ValueError(f"column {column!r} of {table.name} holds no scores")
 
 
 def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Task:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from _dp_io import files, terminal
+from _dp_io import files, formats, terminal
 from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
 from nvdp_jax import _evaluation, _labels, _paper, _receiver, _rows, _stored, _table
@@ -101,7 +101,7 @@ class Model:
             noise = LabelNoise(self._receiver._task, label_epsilon)
             fate = "get a random one"
             true = _labels.known(
-                table, label_column or self.label_column, noise.task, missing=fate, unknown=fate
+                table, label_column or self.label_column, noise.task, missing=fate, unknown=fate, needed=False
             )
             labels = noise.draw(true, insecure_seed=None if insecure_seed is None else insecure_seed + 1)
         elif label_column is not None:
@@ -141,7 +141,6 @@ class Model:
         table, task = _table.read(data), reader._task
         columns = _rows.columns(table, self._encoder, text_columns, audio_column, trained=self._columns)
         column = label_column or reader._label_column or self.label_column or _labels.usual_column(table)
-        _labels.require_some(table, column, task)
         labels = _labels.known(table, column, task, missing="are not scored", unknown="count as wrong")
         items = self._items(table, columns)
         truth = [label for label in labels if label is not None]
@@ -189,8 +188,8 @@ class Model:
                 f"{folder} has no {path.name}; give the whole folder that `nvdp train` wrote"
             )
         stored = files.read_json(path)
-        _stored.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
-        with _stored.parsing(path):
+        formats.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
+        with formats.parsing(path):
             model_id, published = (
                 _stored.text(stored, "model_id"),
                 stored["mechanism"]["name"] in _paper.NAMES,
@@ -206,7 +205,7 @@ class Model:
                 raise FileNotFoundError(f"{folder} has no {part} folder")
         receiver = None if label_column is None else Receiver.load(folder)
         encoder = _load.load(folder / _ENCODER, max_tokens=max_tokens)
-        with _stored.parsing(path):
+        with formats.parsing(path):
             if max(layers) > encoder.depth:
                 raise ValueError(f"the encoder has no layer {max(layers)}")
             if receiver and receiver.model_id != model_id:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import formats, terminal
 from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
 from nvdp_jax import _paper, _stored
@@ -89,7 +89,7 @@ class PaperSender:
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PaperSender":
-        with _stored.parsing(source):
+        with formats.parsing(source):
             outputs, delta = (
                 _checks.integer("outputs", stored["outputs"]),
                 _checks.probability("delta", stored["delta"]),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import formats, terminal
 from _dp_io.privacy import PrivacyRecord
 from nvdp_jax import _stored
 from nvdp_jax._bounds import PAPERS_ORDER, Bounds
@@ -47,17 +47,13 @@ class PooledSender:
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PooledSender":
-        with _stored.parsing(source):
+        with formats.parsing(source):
             network = Sender(
                 Mechanism.from_dict(stored["mechanism"]),
                 bool(stored.get("paired")),
                 bool(stored.get("averaged")),
             )
-            training = (
-                PrivacyRecord.from_dict(dict(stored["training"]), source=source)
-                if "training" in stored
-                else None
-            )
+            training = PrivacyRecord.of_training(stored, source=source)
         variables = _stored.read_variables(weights, sender_shapes(network, width=encoder.width))
         return cls(network, variables, training)
 

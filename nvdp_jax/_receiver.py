@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from _dp_io import checkpoints, files
+from _dp_io import checkpoints, files, formats
 from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
 from nvdp_jax import _stored, _tasks
@@ -97,8 +97,8 @@ class Receiver:
         elif (folder / _stored.MODEL_SETTINGS).is_file():
             raise FileNotFoundError(f"{folder} has no {FOLDER} folder: {NO_HEAD}")
         stored = files.read_json(path := folder / _SETTINGS)
-        _stored.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
-        with _stored.parsing(path):
+        formats.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
+        with formats.parsing(path):
             model_id, task = _stored.text(stored, "model_id"), _tasks.from_dict(stored)
             slots, dim = (_checks.integer(key, stored[key]) for key in ("slots", "dim"))
             column = _stored.text(stored, "label_column") if "label_column" in stored else None

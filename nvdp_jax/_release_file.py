@@ -7,9 +7,9 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_io import checkpoints, files
+from _dp_io import checkpoints, files, formats
 from _dp_io.privacy import PrivacyRecord
-from nvdp_jax import _stored, _tasks
+from nvdp_jax import _tasks
 from nvdp_jax._label_noise import LabelNoise
 from nvdp_jax._posterior import Sample
 
@@ -57,8 +57,8 @@ class Release:
         tensors, metadata = checkpoints.read_tensors(path)
         if "format_version" not in metadata:
             raise ValueError(f"{path} is not a release made by `nvdp release`")
-        _stored.check_version(metadata["format_version"], _FORMAT_VERSION, source=path)
-        with _stored.parsing(path):
+        formats.check_version(metadata["format_version"], _FORMAT_VERSION, source=path)
+        with formats.parsing(path):
             z, log_pi, model_id = tensors["z"], tensors.get("log_pi"), metadata["model_id"]
             record = dict(json.loads(metadata["privacy"]))
             if z.ndim != 3 or (log_pi is not None and log_pi.shape != z.shape[:2]):

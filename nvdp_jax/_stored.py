@@ -1,7 +1,6 @@
-"""What the stored formats share: a version, checked fields, and weights as safetensors."""
+"""What this package's stored formats share: checked fields, and weights as safetensors."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,6 @@ from flax import traverse_util
 from _dp_io import checkpoints
 
 MODEL_SETTINGS = "nvdp.json"
-
-
-def check_version(found: object, version: int, *, source: Path) -> None:
-    if str(found) != str(version):
-        raise ValueError(f"{source} has format version {found}; this dp-jax reads version {version}")
-
-
-@contextmanager
-def parsing(source: Path) -> Iterator[None]:
-    """Turns a missing or ill-typed field into one message that names `source`."""
-    try:
-        yield
-    except KeyError as error:
-        raise ValueError(f"{source} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{source} is damaged: {error}") from error
 
 
 def text(stored: Mapping[str, Any], key: str) -> str:

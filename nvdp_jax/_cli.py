@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from _dp_io import files, terminal
+from dp_jax import _compilation
 from nvdp_jax import Model, Receiver, Release, _report, _table, fit, train
 
 app = terminal.new_app(
@@ -237,4 +238,5 @@ def evaluate_command(
 
 
 def main() -> None:
+    _compilation.remember()
     terminal.run(app)

@@ -1,10 +1,14 @@
 import dataclasses
 import json
+import os
 import sys
 
 import jax
 import pytest
 
+# Commands, here and in child processes, keep out of the user's compilation cache.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_device", jax.devices()[0])
 

@@ -8,6 +8,7 @@ import typer
 import tta_jax
 from _dp_io import files, terminal
 from _dp_io.privacy import PrivacyRecord
+from dp_jax import _compilation
 from tta_jax import _predictions
 from tta_jax._evaluation import Estimate
 from tta_jax._settings import METHODS
@@ -19,6 +20,9 @@ Images = Annotated[
 ]
 Model = Annotated[
     str, typer.Option(metavar="ID_OR_DIR", help="A ViT or ConvNeXt: a Hugging Face id or a folder.")
+]
+Precision = Annotated[
+    str, typer.Option(help="Of the model's matrix products: float32, bfloat16, or auto for the faster.")
 ]
 
 
@@ -51,6 +55,7 @@ def adapt(
     fisher_images: Annotated[
         Path | None, typer.Option(help="With --method eata: a folder of PUBLIC images.")
     ] = None,
+    precision: Precision = "auto",
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise. No guarantee.")] = False,
     insecure_seed: Annotated[
         int | None, typer.Option(help="Repeatable noise and order. No guarantee.")
@@ -75,6 +80,7 @@ def adapt(
         learning_rate=learning_rate,
         clip_norm=clip_norm,
         fisher_images=fisher_images,
+        precision=precision,
     )
     records = len(result.predictions)
     terminal.report(
@@ -89,11 +95,12 @@ def predict(
     images: Images,
     model: Model,
     predictions: Annotated[Path, typer.Option(help="The new CSV file. Not private.")],
+    precision: Precision = "auto",
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """Classify a folder without adapting."""
     files.require_new(predictions)
-    rows = tta_jax.predict_folder(images, model=model)
+    rows = tta_jax.predict_folder(images, model=model, precision=precision)
     _predictions.write(predictions, rows)
     terminal.report(
         {"predictions": str(predictions), "records": len(rows)},
@@ -109,10 +116,11 @@ def evaluate(
     source: Annotated[
         str | None, typer.Option(metavar="ID_OR_DIR", help="The model before adaptation, to compare with.")
     ] = None,
+    precision: Precision = "auto",
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """Score a model on one folder a class, named by label, wnid or class index."""
-    found = tta_jax.evaluate_folder(images, model=model, source=source)
+    found = tta_jax.evaluate_folder(images, model=model, source=source, precision=precision)
     result: dict[str, Any] = {"metric": "accuracy", **found.accuracy._asdict(), "records": found.records}
     lines = [
         f"Accuracy on {found.records} images, with 95% intervals (not private):",
@@ -129,4 +137,5 @@ def _line(name: str, estimate: Estimate) -> str:
 
 
 def main() -> None:
+    _compilation.remember()
     terminal.run(app)

@@ -41,7 +41,9 @@ def gain(correct: np.ndarray, baseline: np.ndarray) -> Estimate:
     return Estimate(float(won - lost) / correct.size, (max(centre - margin, -1.0), min(centre + margin, 1.0)))
 
 
-def evaluate_folder(images: str | Path, *, model: str | Path, source: str | Path | None = None) -> Evaluation:
+def evaluate_folder(
+    images: str | Path, *, model: str | Path, source: str | Path | None = None, precision: str = "auto"
+) -> Evaluation:
     """Scores a model on one folder of images a class, each named by label, wnid or class index."""
     folder = Path(images)
     paths = _images.find(folder)
@@ -50,7 +52,8 @@ def evaluate_folder(images: str | Path, *, model: str | Path, source: str | Path
         raise ValueError(f"{model} and {source} have different classes, so they cannot be compared")
     truth = np.array(_class_folders.true_classes(paths, folder, classifiers[0].labels))
     predicted = np.array(
-        [[p.class_index for p in _predictions.predict(c, paths, folder)] for c in classifiers], float
+        [[p.class_index for p in _predictions.predict(c, paths, folder, precision)] for c in classifiers],
+        float,
     )
     correct = (predicted == truth)[:, ~np.isnan(predicted).any(axis=0)]
     if source is None:

@@ -53,14 +53,14 @@ def adapt_folder(
     if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
         size = min(size, adapter.privacy.batch_size)
     devices, step = LocalDevices(size), jax.jit(adapter.step)
-    params, state = devices.copy((classifier.params, adapter.init(classifier.params)))
+    params, state = devices.copy((classifier.params_in(chosen.precision), adapter.init(classifier.params)))
     for batch in _images.batches(stream, classifier, size, "Adapting", chosen.batches_per_update):
         state, logits = step(params, state, *devices.split((batch.pixels, batch.readable)))
         online += _predictions.from_logits(batch, logits, classifier.labels, folder)
 
     record = chosen.record(adapter)
     with files.staged(out) as draft:
-        classifier.save(adapter.merge(params, state), draft)
+        classifier.save(adapter.merge(classifier.params, state), draft)
         record.write(draft)
     if predictions is not None:
         _predictions.write(Path(predictions), online)

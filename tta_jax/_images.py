@@ -5,19 +5,20 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
 from _dp_io import terminal
 from dp_jax._host_random import HostRandom
 from dp_jax._local_devices import LocalDevices
+from tta_jax import _decoding
 from tta_jax.models._classifier import Classifier
 
-_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_READERS = min(8, os.cpu_count() or 1)
 
 
 class Batch(NamedTuple):
@@ -42,7 +43,7 @@ def find(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths += [Path(parent, name) for name in names if _is_image(name)]
     if not paths:
-        raise ValueError(f"{folder} holds no images ({', '.join(sorted(_SUFFIXES))})")
+        raise ValueError(f"{folder} holds no images ({', '.join(sorted(_decoding.SUFFIXES))})")
     return sorted(paths)
 
 
@@ -51,7 +52,7 @@ def _raise(error: OSError) -> None:
 
 
 def _is_image(name: str) -> bool:
-    return not name.startswith(".") and Path(name).suffix.lower() in _SUFFIXES
+    return not name.startswith(".") and Path(name).suffix.lower() in _decoding.SUFFIXES
 
 
 def shuffled(paths: Sequence[Path], insecure_seed: int | None) -> list[Path]:
@@ -69,16 +70,8 @@ def copies(paths: Sequence[Path]) -> list[list[Path]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
-    try:
-        with Image.open(path) as image:
-            return classifier.preprocess(image)
-    except Exception as error:  # decoders raise many types, and one bad record must not end a private run
-        return error
-
-
 def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path) -> None:
-    if all(isinstance(_read(path, classifier), Exception) for path in paths):
+    if all(isinstance(_decoding.read(path, classifier), Exception) for path in paths):
         raise ValueError(f"none of the {len(paths)} image files in {folder} can be read")
 
 
@@ -93,15 +86,23 @@ def batches(
 ) -> Iterator[Batch]:
     """Reads `paths` in order, then pads to a whole number of windows of `window` batches.
 
-    An unreadable image keeps its slot, so that no other image changes batch.
+    An unreadable image keeps its slot, so that no other image changes batch. Threads decode the next batch
+    while the caller works on this one.
     """
     slots = math.ceil(len(paths) / (size * window)) * size * window
-    for start in terminal.progress(range(0, slots, size), description):
-        group = paths[start : start + size]
-        batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
-        for slot, path in enumerate(group):
-            if isinstance(pixels := _read(path, classifier), Exception):
-                terminal.warn(f"cannot read {path}: {pixels}")
-            else:
-                batch.pixels[slot], batch.readable[slot] = pixels, True
-        yield batch
+    with ThreadPoolExecutor(_READERS) as readers:
+
+        def decode(start: int) -> Iterator[np.ndarray | Exception]:
+            return readers.map(lambda path: _decoding.read(path, classifier), paths[start : start + size])
+
+        coming = decode(0)
+        for start in terminal.progress(range(0, slots, size), description):
+            group = paths[start : start + size]
+            batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
+            for slot, pixels in enumerate(coming):
+                if isinstance(pixels, Exception):
+                    terminal.warn(f"cannot read {group[slot]}: {pixels}")
+                else:
+                    batch.pixels[slot], batch.readable[slot] = pixels, True
+            coming = decode(start + size)
+            yield batch

@@ -31,10 +31,10 @@ def from_logits(
         yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if readable else Prediction(name)
 
 
-def predict(classifier: Classifier, paths: Sequence[Path], folder: Path) -> list[Prediction]:
+def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precision: str) -> list[Prediction]:
     _images.require_readable(paths, classifier, folder)
     apply, size, devices = jax.jit(classifier.apply), _images.microbatch_size(classifier), LocalDevices()
-    params = devices.copy(classifier.params)
+    params = devices.copy(classifier.params_in(precision))
     return [
         prediction
         for batch in _images.batches(paths, classifier, size, "Predicting")
@@ -44,10 +44,10 @@ def predict(classifier: Classifier, paths: Sequence[Path], folder: Path) -> list
     ]
 
 
-def predict_folder(images: str | Path, *, model: str | Path) -> list[Prediction]:
+def predict_folder(images: str | Path, *, model: str | Path, precision: str = "auto") -> list[Prediction]:
     """Classifies every image under a folder, in sorted order, without adapting."""
     paths = _images.find(Path(images))
-    return predict(load_classifier(model), paths, Path(images))
+    return predict(load_classifier(model), paths, Path(images), precision)
 
 
 def write(path: Path, predictions: Iterable[Prediction]) -> None:

@@ -16,6 +16,7 @@ from tta_jax import _default, _images, _methods, _step_size
 from tta_jax._adapter import Adapter, Privacy
 from tta_jax._fisher import fisher_information
 from tta_jax._forms import adapter
+from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier
 from tta_jax.models._common import early_norms
 
@@ -54,6 +55,7 @@ class Settings:
     learning_rate: float | None = None
     clip_norm: float | None = None
     fisher_images: str | Path | None = None
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
         if self.no_privacy == (self.epsilon is not None):
@@ -76,6 +78,7 @@ class Settings:
             _checks.positive("--learning-rate", self.learning_rate)
         _checks.seed("--insecure-seed", self.insecure_seed)
         _checks.probability("delta", self.delta)
+        _precision.check(self.precision)
         self._privacy()
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import checkpoints, files
-from tta_jax.models import _hugging_face, _layout, _timm
+from tta_jax.models import _hugging_face, _layout, _precision, _timm
 from tta_jax.models._layout import Blueprint
 
 PyTree = Any
@@ -52,6 +52,13 @@ class Classifier:
     def apply(self, params: PyTree, images: jax.Array | np.ndarray) -> jax.Array:
         """Logits [B, K] for preprocessed images [B, height, width, channels]."""
         return cast(jax.Array, self._blueprint.module.apply({"params": params}, images))
+
+    def params_in(self, precision: str) -> PyTree:
+        """`params` for `apply` to compute with in "float32" or "bfloat16"; "auto" picks the faster.
+
+        Only the frozen matrices are rounded. To save an adapted model, merge into `params` itself.
+        """
+        return _precision.cast(self.params, precision)
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """One image, prepared as the checkpoint prescribes, as float32[height, width, channels]."""

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 WEIGHTS = "model.safetensors"
+MAX_HEADER_BYTES = 10_000_000  # BERT-large's takes 50,000
 
 
 class _LateBar(huggingface_hub.utils.tqdm):
@@ -42,12 +43,24 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """A safetensors file's tensors and metadata, naming the file if it is missing or damaged."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing or is not a file (only safetensors files are read)")
+    with path.open("rb") as start:
+        header = int.from_bytes(start.read(8), "little")
+    if MAX_HEADER_BYTES < header <= path.stat().st_size:  # a header past the file's end is mere damage
+        raise ValueError(f"the header of {path} is over the limit of {MAX_HEADER_BYTES:,} bytes")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            tensors, metadata = {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} holds a tensor of a type or shape that is not supported: {error}"
+        ) from error
+    for name, tensor in tensors.items():
+        if not (tensor < np.inf).all():  # minus infinity is the logarithm of a weight of 0
+            raise ValueError(f"{path} is damaged: tensor {name} is not finite")
+    return tensors, metadata
 
 
 def write_tensors(

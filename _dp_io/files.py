@@ -1,19 +1,22 @@
 """Results appear whole or not at all, and never replace an earlier result."""
 
 import csv
+import errno
 import json
 import math
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 # Numbers, and labels made of signs alone, which compute nothing.
-_HARMLESS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]+")
+_HARMLESS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]+", re.ASCII)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MAX_JSON_BYTES = 64_000_000  # the largest tokenizers take a third of it
 
 
 def require_new(path: Path) -> None:
@@ -29,19 +32,40 @@ def require_new(path: Path) -> None:
 
 @contextmanager
 def staged(path: Path, *, may_be_empty_folder: bool = False) -> Iterator[Path]:
-    """Yields an unused path for a file or folder, which becomes `path` if the block succeeds."""
+    """Yields an unused path for a file or folder, which becomes `path` if the block succeeds.
+
+    The draft reaches the disk before it gets its name, so that a power cut cannot leave a part under it.
+    """
 
     def check() -> None:
         if not (may_be_empty_folder and path.is_dir() and not any(path.iterdir())):
             require_new(path)
 
     check()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        draft = Path(scratch, path.name)
-        yield draft
-        check()
-        draft.rename(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+            draft = Path(scratch, path.name)
+            yield draft
+            for part in (*draft.rglob("*"), draft):
+                _sync(part)
+            check()
+            draft.rename(path)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {os.strerror(error.errno)}") from error
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    # Some systems cannot flush a folder. A failure to flush a file means that its bytes may be lost.
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def to_json(value: Any, *, indent: int | None = None) -> str:
@@ -66,9 +90,11 @@ def read_json(path: Path) -> dict[str, Any]:
     """Reads a JSON object, naming the file if it is missing or damaged."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes")
     try:
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise ValueError(f"{path} should hold a JSON object")

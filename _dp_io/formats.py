@@ -17,5 +17,5 @@ def parsing(source: Path | str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{source} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{source} is damaged: {error}") from error

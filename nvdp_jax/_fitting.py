@@ -80,12 +80,15 @@ def fit(
 def _places(table: _table.Table, labels: Sequence[Any], size: int) -> Sequence[int]:
     """The release's row for each of `labels` that is not None."""
     if not table.has("row"):
-        if len(table.rows) != size:
-            raise ValueError(
-                f"{table.name} has {len(table.rows)} rows and the release has {size}; "
-                "give one label for each, or a column 'row' that counts from 0"
-            )
-        return [row for row, label in enumerate(labels) if label is not None]
+        filled = [row for row, label in enumerate(labels) if label is not None]
+        if len(labels) == size:
+            return filled
+        if len(filled) == size:  # the others are blank lines
+            return range(size)
+        raise ValueError(
+            f"{table.name} has {len(labels)} rows and the release has {size}; "
+            "give one label for each, or a column 'row' that counts from 0"
+        )
     unused: dict[float | None, int] = {row: row for row in range(size)}
     places = []
     for cell, label in zip(table.cells("row", option="--labels"), labels, strict=True):

@@ -37,12 +37,12 @@ def columns(
     if text_columns if encoder.audio else audio_column is not None:
         kind, option = ("audio", "--audio-column") if encoder.audio else ("text", "--text-column")
         raise ValueError(f"this encoder reads {kind}; name its input with {option} alone")
-    if given := text_columns or (audio_column is not None and [audio_column]):
-        if trained and len(given) != len(trained):
-            raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
-        return given
-    if trained:
-        return trained
+    given = text_columns or (() if audio_column is None else [audio_column])
+    if given and trained and len(given) != len(trained):
+        raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
+    if names := given or trained:
+        table.under_header([names])
+        return names
     if encoder.audio:
         return table.first_of(_USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
     return table.first_of(_USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
@@ -51,7 +51,7 @@ def columns(
 def prepare(table: _table.Table, encoder: Encoder, names: Sequence[str]) -> list[Item | None]:
     """Each row's item; None if it is unusable. A clip's path is relative to the table's folder."""
     if encoder.audio:
-        paths = table.cells(names[0], option="--audio-column")
+        paths = table.paths(names[0], option="--audio-column")
         cells = [None if path is None else (str(table.folder / path),) for path in paths]
         return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
     return [encoder.prepare(row) if row else None for row in table.texts(names)]
@@ -62,18 +62,18 @@ def noun(encoder: Encoder) -> str:
 
 
 def warn_of_cuts(items: Items, encoder: Encoder) -> None:
-    if cut := sum(item.cut for item in items if item):
-        unit = "frames" if encoder.audio else "tokens"
-        terminal.warn(f"{cut} of {len(items)} rows were cut to {encoder.max_tokens} {unit}")
+    unit = "frames" if encoder.audio else "tokens"
+    cut = [item is not None and item.cut for item in items]
+    _table.warn_of_rows(cut, f"were cut to {encoder.max_tokens} {unit}")
 
 
 def warn_of_copies(items: Items, *, verb: str = "released") -> None:
-    keys = [item.key for item in items if item]
-    if copies := len(keys) - len(set(keys)):
-        terminal.warn(
-            f"{copies} of {len(items)} rows are exact copies of an earlier row. The guarantee is per "
-            f"row, so content {verb} n times costs up to n times epsilon"
-        )
+    first: dict[bytes, int] = {}
+    _table.warn_of_rows(
+        [item is not None and first.setdefault(item.key, row) != row for row, item in enumerate(items)],
+        f"are exact copies of an earlier row. The guarantee is per row, so content {verb} n times costs "
+        "up to n times epsilon",
+    )
 
 
 def states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> list[States]:

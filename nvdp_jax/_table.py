@@ -1,35 +1,69 @@
 """Reading rows from CSV, TSV and JSON Lines. A damaged row keeps its place and holds no cells."""
 
-import csv
-import dataclasses
 import io
+import itertools
 import json
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from _dp_io import terminal
 from nvdp_jax import _tfds
+from nvdp_jax._delimited import Delimited
 
 _COLUMNS_SHOWN = 20
-_ROWS_SHOWN = 5
+_RUNS_SHOWN = 100
+
+Rows = Sequence[Mapping[str, Any]]
 
 
-@dataclasses.dataclass(frozen=True)
 class Table:
-    name: str
-    columns: Sequence[str]
-    rows: Sequence[Mapping[str, Any]]
-    folder: Path = Path()
-    has_header: bool = True  # otherwise its columns are whatever keys its rows have
+    """Rows of named cells. A file's header is the line that names the first columns asked for."""
+
+    def __init__(
+        self, name: str, source: Rows | Delimited, *, folder: Path = Path(), has_header: bool = True
+    ) -> None:
+        self.name, self.folder = name, folder
+        self.has_header = has_header  # otherwise its columns are whatever keys its rows have
+        self._source = source
+        self._columns: Sequence[str] = ()
+        if not isinstance(source, Delimited):
+            self._settle(list(dict.fromkeys(str(key) for row in source for key in row)), source)
+
+    @property
+    def rows(self) -> Rows:
+        return self.under_header(())
+
+    def under_header(self, choices: Sequence[Sequence[str]]) -> Rows:
+        """The rows under the line that names all the columns of one of `choices`, unless that is settled."""
+        if not isinstance(source := self._source, Delimited):
+            return source
+        header = source.header(lambda cells: any(_among(cells, columns) for columns in choices))
+        self._settle(header.cells, rows := source.rows(header))
+        if header.line:
+            terminal.warn(f"the header of {self.name} is line {header.line + 1}; what is above is skipped")
+        return rows
+
+    def _settle(self, columns: Sequence[str], rows: Rows) -> None:
+        if not rows:
+            raise ValueError(f"{self.name} has no rows")
+        if not columns:
+            raise ValueError(f"{self.name} has no columns; each line should be one JSON object")
+        self._columns, self._source = columns, rows
 
     def cells(self, column: str, *, option: str) -> list[str | None]:
-        """A column's cells without surrounding spaces; None where one is empty or missing."""
+        """A column's cells, `spelled` one way; None where one is empty or missing."""
+        return [cell and spelled(cell) for cell in self.paths(column, option=option)]
+
+    def paths(self, column: str, *, option: str) -> list[str | None]:
+        """As `cells`, but with accents left as they are, since a file system may tell the forms apart."""
         if not self.has(column):
             raise ValueError(f"{self.name} has no column {column!r}; {self._choices(option)}")
-        if any(self.columns.count(name) > 1 for name in self.columns if _folded(name) == _folded(column)):
+        if any(self._columns.count(name) > 1 for name in self._columns if _folded(name) == _folded(column)):
             raise ValueError(f"{self.name} has more than one column named {column!r}")
         return [_text(_cell(row, column)) for row in self.rows]
 
@@ -42,17 +76,19 @@ class Table:
 
     def first_of(self, choices: Sequence[tuple[str, ...]], described: str, *, option: str) -> tuple[str, ...]:
         """The first of `choices` whose columns are all here."""
+        self.under_header(choices)
         for columns in choices:
             if all(map(self.has, columns)):
                 return columns
         raise ValueError(f"{self.name} has no column {described}; {self._choices(option)}")
 
     def has(self, column: str) -> bool:
-        return _folded(column) in map(_folded, self.columns)
+        self.under_header([(column,)])
+        return _among(self._columns, [column])
 
     def _choices(self, option: str) -> str:
-        shown = ", ".join(repr(name[:60]) for name in self.columns[:_COLUMNS_SHOWN])
-        more = ", ..." * (len(self.columns) > _COLUMNS_SHOWN)
+        shown = ", ".join(repr(name[:60]) for name in self._columns[:_COLUMNS_SHOWN])
+        more = ", ..." * (len(self._columns) > _COLUMNS_SHOWN)
         return f"its columns are {shown}{more}. Name one with {option}, or mend the header"
 
 
@@ -64,26 +100,32 @@ def read(data: Data) -> Table:
     if isinstance(data, Table):
         return data
     if isinstance(data, str) and data.startswith(_tfds.PREFIX):
-        table = dataclasses.replace(_from_rows(data, _tfds.rows(data)), has_header=True)
-    elif isinstance(data, str | os.PathLike):
-        table = dataclasses.replace(_read_file(Path(data)), folder=Path(data).parent)
-    else:
-        rows = list(data)
-        if not all(isinstance(row, Mapping) for row in rows):
-            raise ValueError("data must be a file's path, or rows such as [{'text': 'a fine film'}]")
-        table = _from_rows("the data", rows)
-    if not table.rows:
-        raise ValueError(f"{table.name} has no rows")
-    if not table.columns:
-        raise ValueError(f"{table.name} has no columns; each line should be one JSON object")
-    return table
+        return Table(data, _tfds.rows(data))
+    if isinstance(data, str | os.PathLike):
+        return _read_file(Path(data))
+    rows = list(data)
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise ValueError("data must be a file's path, or rows such as [{'text': 'a fine film'}]")
+    return Table("the data", rows, has_header=False)
+
+
+def spelled(text: str) -> str:
+    """Without surrounding spaces, and with accents composed: macOS often stores them apart."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def warn_of_gaps(values: Sequence[object], consequence: str) -> None:
     """Tells the operator which rows are None."""
-    if gaps := [row for row, value in enumerate(values) if value is None]:
-        shown = ", ".join(map(str, gaps[:_ROWS_SHOWN])) + ", ..." * (len(gaps) > _ROWS_SHOWN)
-        terminal.warn(f"{len(gaps)} of {len(values)} rows {consequence} (counting from 0: {shown})")
+    warn_of_rows([value is None for value in values], consequence)
+
+
+def warn_of_rows(marked: Sequence[bool], consequence: str) -> None:
+    """Tells the operator which rows are `marked`, as in "3, 7-9"."""
+    groups = itertools.groupby(range(len(marked)), marked.__getitem__)
+    if runs := [list(rows) for mark, rows in groups if mark]:
+        named = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_SHOWN])
+        shown = ", ".join(named) + ", ..." * (len(runs) > _RUNS_SHOWN)
+        terminal.warn(f"{sum(marked)} of {len(marked)} rows {consequence} (counting from 0: {shown})")
 
 
 def _read_file(path: Path) -> Table:
@@ -97,50 +139,13 @@ def _read_file(path: Path) -> Table:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from error
-    # A form feed, U+2028 or lone carriage return inside a text must not make two rows of one.
-    lines = list(io.StringIO(text if "\n" in text else text.replace("\r", "\n"), newline="\n"))
-    if suffix == ".csv":
-        return _from_records(str(path), _csv_records(path, lines))
-    if suffix == ".tsv":
-        return _from_records(str(path), (line.rstrip("\r\n").split("\t") for line in lines))
-    return _from_rows(str(path), [_json_row(line) for line in lines if line.strip()])
-
-
-def _csv_records(path: Path, lines: list[str]) -> list[list[str]]:
-    header = next((line for line in lines if line.strip()), "")
-    if "\t" in header.strip() and "," not in header:
-        raise ValueError(f"the header of {path} is separated by tabs; end the file's name in .tsv")
-    reader = csv.reader(lines, delimiter=";" if ";" in header and "," not in header else ",", strict=True)
-    records, start = [], 1
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        for record in reader:
-            records.append(record)
-            start = reader.line_num + 1
-    except csv.Error as error:
-        # A stray quote swallows the rows after it, so their number and order are unknown.
-        raise ValueError(
-            f"the row at line {start} of {path} is not valid CSV ({error}); "
-            "close the quotes around a text, and double the quotes inside it"
-        ) from error
-    finally:
-        csv.field_size_limit(limit)
-    return records
-
-
-def _from_records(name: str, records: Iterable[list[str]]) -> Table:
-    remaining: Iterator[list[str]] = iter(records)
-    header = next((record for record in remaining if "".join(record).strip()), [])
-    named = max((index + 1 for index, column in enumerate(header) if column.strip()), default=0)
-    rows = []
-    for record in remaining:
-        # In a table of one column, a blank line is how an empty text is written.
-        if len(header) > 1 and len(record) <= 1 and not "".join(record).strip():
-            continue
-        # With cells too few or too many, nothing says which cell is the text.
-        aligned = len(record) >= named and not "".join(record[len(header) :]).strip()
-        rows.append(dict(zip(header, record, strict=False)) if aligned else {})
-    return Table(name, header, rows)
+    if suffix not in (".csv", ".tsv"):
+        rows = [_json_row(line) for line in text.split("\n") if line.strip()]
+        return Table(str(path), rows, folder=path.parent, has_header=False)
+    # Lines end as the first one does. Any other break inside a text must not make two rows of one.
+    ending = "\r" if re.match(r"[^\r\n]*\r++(?!\n)", text) else "\n"
+    lines = list(io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline=ending))
+    return Table(str(path), Delimited(path, lines, tabs=suffix == ".tsv"), folder=path.parent)
 
 
 def _json_row(line: str) -> dict[str, Any]:
@@ -151,12 +156,12 @@ def _json_row(line: str) -> dict[str, Any]:
     return row if isinstance(row, dict) else {}
 
 
-def _from_rows(name: str, rows: Sequence[Mapping[str, Any]]) -> Table:
-    return Table(name, list(dict.fromkeys(str(key) for row in rows for key in row)), rows, has_header=False)
+def _among(names: Sequence[str], wanted: Sequence[str]) -> bool:
+    return {*map(_folded, wanted)} <= {*map(_folded, names)}
 
 
 def _folded(name: object) -> str:
-    return str(name).strip().casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
 def _cell(row: Mapping[str, Any], column: str) -> Any:

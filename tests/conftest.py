@@ -1,7 +1,9 @@
 import dataclasses
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -17,6 +19,17 @@ jax.config.update("jax_default_device", jax.devices()[0])
 def on_every_device():
     """A context in which the commands use all local devices, as they do for users."""
     return lambda: jax.default_device(None)
+
+
+@pytest.fixture
+def _workplace(tmp_path, monkeypatch):
+    """A working folder that holds the tiny encoders and the stored samples."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "nvdp_jax" / "data", tmp_path / "work"))
+    # These models are so small that optimising their programs takes longer than running them.
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @dataclasses.dataclass

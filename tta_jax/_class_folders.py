@@ -2,6 +2,7 @@
 
 import functools
 import importlib.resources
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,4 +45,4 @@ def _class_of(name: str, labels: Sequence[str]) -> int:
 
 
 def _plain(text: str) -> str:
-    return text.replace("_", " ").strip().casefold()
+    return unicodedata.normalize("NFC", text).replace("_", " ").strip().casefold()

@@ -5,15 +5,34 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tta_jax import _dicom
 from tta_jax.models._classifier import Classifier
 
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_FORMATS = {
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "JPEG": (".jfif", ".jpeg", ".jpg"),
+    "PNG": (".png",),
+    "PPM": (".pgm", ".ppm"),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+}
+SUFFIXES = _dicom.SUFFIXES.union(*_FORMATS.values())
 
 
 def read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
-    """The preprocessed pixels, or why there are none. Several threads call it at once."""
+    """The preprocessed pixels, or why there are none. Several threads call it at once.
+
+    A missing extra raises, since it is no fault of the record.
+    """
+    if dicom := path.suffix.lower() in _dicom.SUFFIXES:
+        _dicom.require_extra()
     try:
-        with Image.open(path) as image:
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise ValueError("it does not exist or is not a file")
+        # Pillow goes by content, and for some other formats it would start another program.
+        with _dicom.read(path) if dicom else Image.open(path, formats=tuple(_FORMATS)) as image:
             return classifier.preprocess(image)
     except Exception as error:  # decoders raise many types, and one bad record must not end a private run
         return error

@@ -19,22 +19,23 @@ def require_extra() -> None:
         extras.load(module, extra="audio", needed_for="reading audio")
 
 
-def read(path: Path, *, rate: int, samples: int) -> np.ndarray | None:
-    """The start of a clip as at most `samples` finite mono samples at `rate`, or None if it is unusable."""
+def read(path: Path, *, rate: int, samples: int) -> np.ndarray:
+    """The start of a clip as at most `samples` finite mono samples at `rate`. Raises ValueError otherwise."""
     import soundfile
     import soxr
 
     try:
         if not path.is_file():  # opening a pipe would wait for ever
-            return None
+            raise ValueError("it does not exist or is not a file")
         with soundfile.SoundFile(os.fsencode(path)) as file:
-            own_rate = file.samplerate
-            if not LOWEST_RATE <= own_rate <= HIGHEST_RATE or file.channels > _MOST_CHANNELS:
-                return None
+            if not LOWEST_RATE <= (own_rate := file.samplerate) <= HIGHEST_RATE:
+                raise ValueError(f"its rate of {own_rate} Hz is outside {LOWEST_RATE} to {HIGHEST_RATE}")
+            if file.channels > _MOST_CHANNELS:
+                raise ValueError(f"it has over {_MOST_CHANNELS} channels")
             channels = file.read(math.ceil(samples * own_rate / rate), dtype="float32", always_2d=True)
-    except (soundfile.SoundFileError, OSError, TypeError, ValueError):  # TypeError: a name ending in .raw
-        return None
+    except (soundfile.SoundFileError, OSError, TypeError) as error:  # TypeError: a name ending in .raw
+        raise ValueError(getattr(error, "error_string", error)) from error
     if not channels.size or not np.abs(channels).max() < _LOUDEST:
-        return None
+        raise ValueError("it is empty, or its samples are far past full scale")
     mono = channels.mean(axis=1)
     return (mono if own_rate == rate else soxr.resample(mono, own_rate, rate))[:samples]

@@ -15,6 +15,7 @@ from nvdp_jax.encoders._wav2vec2 import Wav2Vec2
 
 _PREPROCESSOR, _PROCESSOR = FILES = ("preprocessor_config.json", "processor_config.json")
 _MOST_FRAMES = 1000  # 20 s; the network has no limit, but attention's cost grows with the square
+_PATH_SHOWN = 500  # characters; a cell can hold anything
 _VARIANCE_FLOOR = 1e-7  # as in transformers
 
 
@@ -38,15 +39,18 @@ class ClipReader:
             raise ValueError(f"the do_normalize of {folder} cannot be {self._normalise!r}")
 
     def prepare(self, cells: tuple[str, ...]) -> Clip | None:
-        """The clip at a path, cut to `max_tokens` frames; None if it is unreadable or under one frame."""
-        decoded = self._decode(Path(cells[0]).absolute())
-        return decoded[0] if decoded else None
+        """The clip at a path, cut to `max_tokens` frames; None, with a warning, if it is unusable."""
+        try:
+            return self._decode(Path(cells[0]).absolute())[0]
+        except ValueError as error:
+            terminal.warn(f"cannot read {cells[0][:_PATH_SHOWN]!r}: {error}")
+            return None
 
-    def _decode(self, path: Path) -> tuple[Clip, np.ndarray] | None:
+    def _decode(self, path: Path) -> tuple[Clip, np.ndarray]:
         most = self._network.most_samples(self.max_tokens)
         read = _audio.read(path, rate=self._rate, samples=most + 1)  # the extra sample reveals a cut
-        if read is None or not (frames := self._network.frames(len(kept := read[:most]))):
-            return None
+        if not (frames := self._network.frames(len(kept := read[:most]))):
+            raise ValueError("it is shorter than one frame")
         key = hashlib.sha256(kept.tobytes()).digest()
         return Clip(length=frames, cut=len(read) > most, key=key, path=path), kept
 
@@ -55,10 +59,13 @@ class ClipReader:
         waveform = np.zeros((rows, self._network.most_samples(frames)), np.float32)
         samples = np.zeros(rows, np.int32)
         for row, item in enumerate(items):
-            decoded = self._decode(item.path)
-            if decoded is None or decoded[0] != item:
+            try:
+                found, kept = self._decode(item.path)
+            except ValueError:
+                found = None
+            if found != item:
                 raise OSError(f"{item.path} changed or disappeared while it was in use")
-            clip = decoded[1].astype(np.float64)
+            clip = kept.astype(np.float64)
             if self._normalise:
                 clip = (clip - clip.mean()) / np.sqrt(clip.var() + _VARIANCE_FLOOR)
             waveform[row, : len(clip)], samples[row] = clip, len(clip)

@@ -1,8 +1,12 @@
+import csv
 import json
 import math
+import os
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from _dp_io import checkpoints, files, terminal
 from _dp_io.privacy import PrivacyRecord
@@ -50,6 +54,65 @@ def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):
         "-3",
         "a=b",
     ]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(st.text('=+-@\t\r\n,;" 1.eA(\u0663'), min_size=2, max_size=2))
+def test_no_cell_is_lost_or_starts_a_formula(tmp_path_factory, row):
+    (path := tmp_path_factory.getbasetemp() / "inert.csv").unlink(missing_ok=True)
+    files.write_csv(path, row, [])
+    with path.open(encoding="utf-8", newline="") as file:
+        (found,) = csv.reader(file)
+    assert [cell.removeprefix("'") for cell in found] == row
+    for cell in found:
+        if cell.startswith(tuple("=+-@\t\r")) and cell.strip("+-"):
+            assert cell.encode("ascii").strip()[:1] in b"+-"
+            float(cell)
+
+
+def test_every_file_reaches_the_disk_before_the_result_gets_its_name(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(
+        os, "fsync", lambda file: flushed.append((os.fstat(file).st_ino, (tmp_path / "out").exists()))
+    )
+    with files.staged(tmp_path / "out") as draft:
+        (draft / "inner").mkdir(parents=True)
+        (draft / "inner" / "weights").write_text("x")
+    *parts, last = flushed
+    assert set(parts) == {(path.stat().st_ino, False) for path in tmp_path.rglob("*")}
+    assert last == (tmp_path.stat().st_ino, True)
+
+
+def one_tensor(dtype="F32", shape=(1,), padding=0, content=bytes(4)):
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, len(content)]}
+    header = json.dumps({"t": entry}).encode() + b" " * padding
+    return len(header).to_bytes(8, "little") + header + content
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"padding": checkpoints.MAX_HEADER_BYTES}, "over the limit of 10,000,000 bytes"),
+        ({"shape": [10**6, 10**6]}, "not a whole safetensors file"),
+        ({"shape": [1] * 100}, "not supported"),
+        ({"dtype": "F8_E4M3", "shape": [4]}, "not supported"),
+        ({"content": np.float32("nan").tobytes()}, "tensor t is not finite"),
+        ({"content": np.float32("inf").tobytes()}, "tensor t is not finite"),
+    ],
+)
+def test_a_checkpoint_that_is_damaged_or_past_a_limit_is_refused_by_name(tmp_path, changes, cause):
+    (tmp_path / "odd").write_bytes(one_tensor(**changes))
+    with pytest.raises(ValueError, match=f"odd .*{cause}"):
+        checkpoints.read_tensors(tmp_path / "odd")
+
+
+def test_settings_that_are_too_deep_or_too_large_are_refused_by_name(tmp_path):
+    (path := tmp_path / "config.json").write_text("[" * 10**6)
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
+        files.read_json(path)
+    os.truncate(path, files.MAX_JSON_BYTES + 1)
+    with pytest.raises(ValueError, match=r"config\.json is over the limit"):
+        files.read_json(path)
 
 
 def test_a_transposed_tensor_is_stored_as_it_reads(tmp_path):

@@ -83,7 +83,7 @@ def test_clips_without_usable_sound_give_none(encoder, tmp_path, samples, rate):
     assert encoder.prepare(clip(tmp_path / "a.wav", samples, rate, "FLOAT")) is None
 
 
-def test_paths_without_a_clip_give_none(encoder, tmp_path):
+def test_paths_without_a_clip_give_none_and_are_named(encoder, tmp_path, capsys):
     os.mkfifo(tmp_path / "pipe.wav")
     (tmp_path / "empty.wav").touch()
     for name in ("text.wav", "text.raw"):
@@ -92,6 +92,9 @@ def test_paths_without_a_clip_give_none(encoder, tmp_path):
     os.truncate(tmp_path / "torn.flac", 60)
     names = [*(path.name for path in tmp_path.iterdir()), "missing.wav", "", "a\0b", "a" * 5000, "\ud800"]
     assert [encoder.prepare((str(tmp_path / name),)) for name in names] == [None] * len(names)
+    warnings = capsys.readouterr().err
+    assert warnings.count("cannot read") == len(names)
+    assert "missing.wav': it does not exist" in warnings
 
 
 def test_the_same_samples_share_a_key_whatever_the_file(encoder, tmp_path):

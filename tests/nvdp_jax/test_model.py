@@ -116,9 +116,11 @@ def test_a_row_that_overflows_the_encoder_leaves_its_neighbours_alone(folder):
     before = clean(Model.load(folder), rows("good", "a bad film"))
     tensors, _ = checkpoints.read_tensors(path := folder / "encoder" / "model.safetensors")
     vocabulary = json.loads((folder / "encoder" / "tokenizer.json").read_bytes())["model"]["vocab"]
-    tensors["embeddings.word_embeddings.weight"][vocabulary["dull"]] = np.inf
+    tensors["embeddings.word_embeddings.weight"][vocabulary["dull"]] = np.finfo(np.float32).max
     checkpoints.write_tensors(path, tensors)
     model, data = Model.load(folder), rows("dull", "good", "a bad film", "dull")
+    (batch,) = model._encoder.encode([model._encoder.prepare(("dull",))], model._layers)
+    assert not np.isfinite(batch.states[0]).all()
     np.testing.assert_allclose(clean(model, data)[1:3], before, atol=1e-6)
     np.testing.assert_allclose(np.linalg.norm(model.release(data).sample.z, axis=-1), 1, atol=1e-5)
 

@@ -1,5 +1,7 @@
+import contextlib
 import csv
 import io
+import itertools
 import json
 
 import pytest
@@ -28,6 +30,11 @@ def cells(table, column="text"):
         ("a.csv", 'text,label\nNA,01\n"""so"", é",1.0\n'),
         ("a.CSV", '\ufeff\r\n Text ,LABEL,\r\nNA, 01 \r\n\r\n"""so"", é",1.0,,\r\n\r\n'),
         ("a.csv", 'label;text\r01;NA\r1.0;"""so"", é"'),
+        ("a.csv", 'text, label\nNA, 01\n """so"", e\u0301", 1.0'),
+        ("a.csv", '"Best" of May\ntext,label\nNA,01\n"""so"", é",1.0\n'),
+        ("a.csv", 'Films, May\n\ntext,label\nNA,01\n"""so"", é",1.0\n'),
+        ("a.csv", 'sep=;\r\nFilms, May;;\r\nid, old;text;label\r\n1;NA;01\r\n2;"""so"", é";1.0'),
+        ("a.tsv", 'May\t\ntext\tlabel\nNA\t01\n"so", é\t1.0'),
         ("a.tsv", 'text\tlabel\r\nNA\t01\r\n"so", é\t1.0\r\n'),
         ("a.jsonl", '{"text": "NA", "label": "01"}\n\n{"label": 1.0, "Text": "\\"so\\", é"}\n'),
     ],
@@ -41,7 +48,7 @@ def test_every_format_gives_the_cells_as_spelled(read, name, content):
     ("name", "content"),
     [
         ("a.csv", "text,label\na,1\n,1\nshort\nun, quoted,1\n,\nb,0\n"),
-        ("a.csv", 'text\na\n\n""\n  \nun, quoted\nb\n'),
+        ("a.csv", 'text\na\n\n""\n  \n" "\nb\n'),
         ("a.tsv", "text\tlabel\na\t1\n\t1\nshort\ntab\tinside\t1\n\t\nb\t0\n"),
         ("a.tsv", "text\na\n\n \n\n\t\nb"),
         ("a.jsonl", '{"text": "a"}\n{"text": nul\n[1]\n{"text": null}\n{"other": 1}\n{"text": "b"}'),
@@ -93,7 +100,9 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
     ("name", "content", "message"),
     [
         ("a.csv", "review,stars\nfine,3\n", "no column 'text'; its columns are 'review', 'stars'"),
-        ("a.csv", "Reviews of May\ntext,label\nfine,1\n", "its columns are 'Reviews of May'"),
+        ("a.csv", "review,label\nfine,1\ntext,0\ndull,0\n", "could be line 1 or line 3"),
+        ("a.csv", "review\ntext\nfine\ntext\ndull\n", "could be line 1 or line 2"),
+        ("a.csv", "May\n" * 20 + "text,label\nfine,1\n", "its columns are 'May'"),
         ("a.csv", "text,text\na,b\n", "more than one column named 'text'"),
         ("a.csv", 'text\na\n"open\nb\n', "line 3 of .*a.csv is not valid CSV"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2 of .*a.csv is not UTF-8"),
@@ -146,4 +155,68 @@ def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
     assert _table.read(tmp_path / "t.tsv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
     (tmp_path / "t.csv").write_bytes(b"sentence\ngood\nbad\rfilm\n")
     with pytest.raises(ValueError, match="line 3"):
-        _table.read(tmp_path / "t.csv")
+        _table.read(tmp_path / "t.csv").texts(["sentence"])
+
+
+def test_a_single_column_keeps_unquoted_commas_and_may_have_a_title(read, capsys):
+    assert cells(read("a.csv", 'Marks\nscore\n3,5\n"4,5"\n2\n'), "score") == ["3,5", "4,5", "2"]
+    assert "is line 2; what is above is skipped" in capsys.readouterr().err
+
+
+def test_a_header_may_be_wrapped_and_a_path_keeps_its_accents_apart(read):
+    table = read("a.csv", '"Audio\nfile",n\r\ne\u0301.wav,1\r\n')
+    assert table.paths("audio file", option="") == ["e\u0301.wav"]
+
+
+def test_rows_are_named_in_runs(capsys):
+    _table.warn_of_gaps([None, 1, None, None, None, 1, *[None, 1] * 5], "are lost")
+    assert "9 of 16 rows are lost (counting from 0: 0, 2-4, 6, 8, 10, 12, 14)" in capsys.readouterr().err
+
+
+# Pieces that could pass for a header, a separator or the end of a row.
+TRICKY = st.lists(st.sampled_from(["text", "label", "NA", "é", *',;"\n\r\t \x0c\x85\ufeff']), max_size=4)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(
+    rows=st.lists(st.tuples(TRICKY.map("".join), TRICKY.map("".join)), min_size=1, max_size=4),
+    separator=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    title=st.sampled_from([[], [["May"]], [["Films; May, 2024", ""], ["", ""]]]),
+    width=st.sampled_from([1, 2]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_a_row_is_read_from_its_own_cells_however_the_file_is_saved(
+    tmp_path_factory, rows, separator, ending, title, width, encoding
+):
+    def line(record):
+        if separator == "\t":
+            return "\t".join(record) + ending
+        csv.writer(buffer := io.StringIO(), delimiter=separator).writerow(record)
+        return buffer.getvalue().removesuffix("\r\n") + ending
+
+    if separator == "\t":  # a TSV's cells cannot hold these
+        rows = [[cell.translate(dict.fromkeys(map(ord, "\t\r\n"))) for cell in row] for row in rows]
+    records = [*(title if width == 2 else []), [" Text", "LABEL"], *rows]
+    path = tmp_path_factory.getbasetemp() / ("saved.tsv" if separator == "\t" else "saved.csv")
+    path.write_bytes("".join(line(record[:width]) for record in records).encode(encoding))
+    table = _table.read(path)
+    for index, column in enumerate(["text", "label"][:width]):
+        assert cells(table, column) == [row[index].strip() or None for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("header", "lines"), [("review", ["text", "a", ""]), ("review,label", ["text,1", "text,", "a,1", ","])]
+)
+def test_without_its_header_a_file_is_refused_before_one_row_can_move_the_others(read, header, lines):
+    readings = {}
+    for rows in itertools.product(lines, repeat=4):
+        with contextlib.suppress(ValueError):
+            readings[rows] = cells(read("a.csv", "\n".join([header, *rows, ""])))
+
+    def distance(one, other):
+        return sum(a != b for a, b in zip(one, other, strict=True))
+
+    neighbours = [pair for pair in itertools.combinations(readings, 2) if distance(*pair) == 1]
+    assert {distance(readings[one], readings[other]) for one, other in neighbours} <= {0, 1}
+    assert neighbours

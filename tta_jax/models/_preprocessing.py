@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigabytes
 
 
@@ -28,7 +29,9 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """One image as float32[height, width, channels]. It never depends on other images."""
-        image = _eight_bit(ImageOps.exif_transpose(image)).convert("L" if self.channels == 1 else "RGB")
+        check_size(image.height, image.width)  # before it is decoded
+        image = _opaque(_eight_bit(ImageOps.exif_transpose(image)))
+        image = image.convert("L" if self.channels == 1 else "RGB")
         height, width = self._resized(image.height, image.width)
         top, left = self._margin(height - self.shape[0]), self._margin(width - self.shape[1])
         image = image.resize((width, height), self.resample)
@@ -48,13 +51,28 @@ class Preprocessing:
         return round(excess / 2) if self.round_margins else excess // 2
 
 
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white. Dropping the alpha channel would show whatever colours it hides."""
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips 16-bit values, which turns the image white."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no standard range; save the image with 8 or 16 bits")
     if not image.mode.startswith("I"):
         return image
-    return Image.fromarray(np.clip(np.round(np.asarray(image) / 257), 0, 255).astype(np.uint8))
+    values = np.asarray(image)
+    if not 0 <= values.min() <= values.max() < 2**16:
+        raise ValueError("negative or 32-bit pixels have no standard range; save the image with 8 or 16 bits")
+    return Image.fromarray(np.round(values / np.float32(257)).astype(np.uint8))
 
 
 def pair(size: Any) -> tuple[int, int]:

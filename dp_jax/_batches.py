@@ -48,13 +48,12 @@ def accumulate(
         batch = jax.tree.map(lambda x: jnp.concatenate([x, x[:padding]]), batch)
         mask = jnp.pad(mask, (0, padding))
 
-    def body(total: PyTree, part: PyTree) -> tuple[PyTree, PyTree]:
-        partial, rows = fn(*part)
+    # Microbatches are taken by stride, so each of them spans all the shards of a sharded batch.
+    parts = jax.tree.map(lambda x: jnp.reshape(x, (microbatch_size, count, *x.shape[1:])), (batch, mask))
+
+    def body(total: PyTree, index: jax.Array) -> tuple[PyTree, PyTree]:
+        partial, rows = fn(*jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 1, False), parts))
         return jax.tree.map(lambda t, p: t + p.astype(t.dtype), total, partial), rows
 
-    # Microbatches are taken by stride, so each of them spans all the shards of a sharded batch.
-    parts = jax.tree.map(
-        lambda x: x.reshape(microbatch_size, count, *x.shape[1:]).swapaxes(0, 1), (batch, mask)
-    )
-    total, rows = jax.lax.scan(body, zeros, parts)
+    total, rows = jax.lax.scan(body, zeros, jnp.arange(count))
     return total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size + padding, *x.shape[2:])[:size], rows)

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dp_jax import _factored
+
 PyTree = Any
 
 # Rounding in the norm and in the product must not carry a clipped gradient past the clip norm.
@@ -44,19 +46,28 @@ def widen(x: jax.Array) -> jax.Array:
 
 def squared_norms(grads: PyTree) -> jax.Array:
     """Each example's squared L2 norm over all tensors, for leaves of shape [B, ...]."""
-    squares = (jnp.sum(widen(g) ** 2, axis=range(1, g.ndim)) for g in jax.tree.leaves(grads))
+    squares = (
+        g.squared_norms() if _is_factored(g) else jnp.sum(widen(g) ** 2, axis=range(1, g.ndim))
+        for g in jax.tree.leaves(grads, _is_factored)
+    )
     return functools.reduce(jnp.add, squares)
 
 
 def weighted_sum(grads: PyTree, weights: jax.Array, keep: jax.Array) -> PyTree:
     """Sums `weights[i] * grads[i]` over the kept examples; the others may hold anything."""
 
-    def total(g: jax.Array) -> jax.Array:
+    def weighted(g: jax.Array) -> jax.Array:
         per_example = (slice(None),) + (None,) * (g.ndim - 1)
-        # A select, since 0 * NaN is NaN; and no matrix product, which accelerators run at low precision.
-        return jnp.sum(jnp.where(keep[per_example], widen(g) * weights[per_example], 0), axis=0)
+        return jnp.where(keep[per_example], widen(g) * weights[per_example], 0)  # since 0 * NaN is NaN
 
-    return jax.tree.map(total, grads)
+    def total(g: Any) -> jax.Array:
+        return g.total(weighted(g.values), keep) if _is_factored(g) else jnp.sum(weighted(g), axis=0)
+
+    return jax.tree.map(total, grads, is_leaf=_is_factored)
+
+
+def _is_factored(node: PyTree) -> bool:
+    return isinstance(node, _factored.Factored)
 
 
 def clip_and_sum(grads: PyTree, clip_norm: float, keep: jax.Array | bool = True) -> PyTree:

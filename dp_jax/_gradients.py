@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dp_jax import _batches, _clipping, _devices
+from dp_jax import _batches, _clipping, _devices, _factored
 from dp_jax._clipping import ClippedSum
 from dp_jax._mechanisms import ClipOnly, Gaussian
 
@@ -41,7 +41,7 @@ def clipped_grad(
         raise ValueError(f"mechanism must be a Gaussian or a ClipOnly, got {mechanism!r}")
     _batches.check_microbatch_size(microbatch_size)
     with_aux = loss_fn if has_aux else lambda params, example: (loss_fn(params, example), None)
-    per_example = jax.vmap(jax.grad(with_aux, has_aux=True), in_axes=(None, 0))
+    per_example = jax.vmap(_factored.factored(jax.grad(with_aux, has_aux=True)), in_axes=(None, 0))
 
     def summed(params: PyTree, batch: PyTree, mask: jax.Array | None) -> tuple[PyTree, PyTree]:
         mask = _batches.checked_mask(batch, mask)

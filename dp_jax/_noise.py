@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,54 @@ from jax.scipy.special import ndtri
 
 from dp_jax import _chacha
 
-_WORDS_PER_DRAW = 4
+_DRAWS_PER_BLOCK = _chacha.BLOCK_WORDS // 2
+_CHUNK_BLOCKS = 8192  # what stays in a CPU's cache through the twenty rounds
+_PAIR_BITS = 60
 
 
 @functools.partial(jax.jit, static_argnames="size")
 def normal(key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """Returns the next key and float32[size] standard normal draws. Neither reveals `key`."""
-    blocks = -(-size * _WORDS_PER_DRAW // _chacha.BLOCK_WORDS)
-    stream = _chacha.keystream(key, jnp.zeros(3, jnp.uint32), 1 + blocks)
-    words = stream[:, 1:].reshape(_WORDS_PER_DRAW, -1)[:, :size]
-    return stream[: _chacha.KEY_WORDS, 0], normal_from_words(words)
+    chunks = max(1, -(-size // (_DRAWS_PER_BLOCK * _CHUNK_BLOCKS)))
+    blocks = -(-size // (_DRAWS_PER_BLOCK * chunks))
+
+    def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def words(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+            stream = _chacha.keystream(key, jnp.array([index, turn, 0], jnp.uint32), 1 + blocks)
+            return stream[: _chacha.KEY_WORDS, 0], stream[:, 1:].reshape(2, _DRAWS_PER_BLOCK, blocks)
+
+        return normal_from_words(words)
+
+    indices = jnp.arange(chunks, dtype=jnp.uint32)
+    keys, draws = jax.lax.map(chunk, indices) if jax.default_backend() == "cpu" else jax.vmap(chunk)(indices)
+    return keys[0], draws.ravel()[:size]
 
 
-def normal_from_words(words: jax.Array) -> jax.Array:
-    """Maps uniform uint32[4, n] to n normal draws: one bit gives the sign and 120 the magnitude.
+def normal_from_words(
+    words: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+) -> tuple[jax.Array, jax.Array]:
+    """Normal draws from `words(turn) -> (spare, uniform uint32[2, ...])`, and the spare of turn 0.
 
-    Tail probabilities down to 2^-96 (11.3 deviations, `accounting._tail.REACH`) thus keep all 24 bits
-    of a float32. `jax.random.normal` has 23 bits in all and stops near 5.4.
+    One bit gives the sign, and 120 the magnitude. Tail probabilities down to 2^-96 (11.3 deviations,
+    `accounting._tail.REACH`) thus keep all 24 bits of a float32; `jax.random.normal` has 23 bits in all and
+    stops near 5.4. The last 60 bits are rounded away unless the first 32 are zero, so only then are they read.
     """
-    uniform = (words[3] >> 8).astype(jnp.float32) * 2.0**-24 + 2.0**-25
-    for word in (words[2], words[1], words[0]):
-        uniform = (word.astype(jnp.float32) + uniform) * 2.0**-32
-    return jnp.where(words[3] & 1, 1, -1) * ndtri(uniform / 2)
+
+    def coarse(uniform: jax.Array) -> jax.Array:
+        return jnp.abs(uniform) < 2.0**-32
+
+    def read(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        turn, first_spare, signed = state
+        spare, (high, low) = words(turn)
+        bits = (high.astype(jnp.float32) + (low >> 4).astype(jnp.float32) * 2.0**-28) * 2.0**-32
+        first = jnp.where(low & 1, 1, -1) * (bits + 2.0 ** (-2 * _PAIR_BITS - 1))
+        refined = signed + jnp.where(coarse(signed), jnp.sign(signed) * bits * 2.0**-_PAIR_BITS, 0)
+        return turn + 1, jnp.where(turn == 0, spare, first_spare), jnp.where(turn == 0, first, refined)
+
+    spare, pairs = jax.eval_shape(words, turn := jnp.uint32(0))
+    start = turn, jnp.zeros_like(spare), jnp.zeros(pairs.shape[1:], jnp.float32)
+    _, spare, signed = jax.lax.while_loop(lambda state: (state[0] < 2) & coarse(state[2]).any(), read, start)
+    return spare, jnp.sign(signed) * ndtri(jnp.abs(signed) / 2)
 
 
 def grid(deviation: float) -> float:

@@ -1,7 +1,6 @@
 """The stack of transformer blocks that every encoder ends in, without dropout."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dp_jax._gelu import gelu
 from nvdp_jax.encoders._inputs import Inputs
 
 
@@ -71,11 +71,6 @@ class Network:
 
 def layer_norm(epsilon: float, name: str | None = None) -> nn.LayerNorm:
     return nn.LayerNorm(epsilon=epsilon, use_fast_variance=False, name=name)
-
-
-def gelu(x: jax.Array) -> jax.Array:
-    """The exact GELU. JAX's own goes through erfc, which is slower on a CPU."""
-    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
 class Block(nn.Module):

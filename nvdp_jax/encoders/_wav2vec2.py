@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from nvdp_jax.encoders._inputs import Inputs
-from nvdp_jax.encoders._transformer import Network, gelu, layer_norm
+from dp_jax._gelu import gelu
+from nvdp_jax.encoders._transformer import Network, layer_norm
 
 _FEATURE_NORM_EPSILON = 1e-5  # PyTorch's default, which the feature extractor keeps whatever the config says
 

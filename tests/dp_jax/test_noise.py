@@ -22,11 +22,31 @@ def test_keystream_is_chacha20():
     np.testing.assert_array_equal(ours, chacha20(KEY, nonce, 37))
 
 
-def test_noise_and_the_next_key_come_from_separate_chacha20_blocks():
-    stream = chacha20(KEY, np.zeros(3, "<u4"), 4)
-    next_key, noise = _noise.normal(KEY, 12)
-    np.testing.assert_array_equal(next_key, stream[:8, 0])
-    np.testing.assert_allclose(noise, _noise.normal_from_words(stream[:, 1:].reshape(4, 12)), rtol=1e-5)
+def from_words(words):
+    """Draws from uint32[2 turns, 2, n]."""
+    return jax.jit(lambda words: _noise.normal_from_words(lambda turn: (turn, words[turn]))[1])(words)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_each_chunk_of_noise_and_the_next_key_come_from_separate_chacha20_blocks(monkeypatch, backend):
+    monkeypatch.setattr(_noise, "_CHUNK_BLOCKS", 3)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    streams = [chacha20(KEY, np.array([chunk, 0, 0], "<u4"), 4) for chunk in range(2)]
+    high, low = np.hstack([stream[:, 1:].reshape(2, 24) for stream in streams])
+    expected = np.where(low & 1, 1, -1) * special.ndtri((high + low / 2**32) / 2**33)
+    next_key, noise = jax.jit(lambda key: _noise.normal.__wrapped__(key, 47))(KEY)
+    np.testing.assert_array_equal(next_key, streams[0][:8, 0])
+    np.testing.assert_allclose(noise, expected[:47], rtol=1e-5, atol=1e-6)
+
+
+def test_a_far_draw_reads_on_in_a_stream_of_its_own(monkeypatch):
+    def keystream(key, nonce, blocks):
+        return jnp.full((16, blocks), nonce[1] << 31).at[:, 0].set(7 + nonce[1])
+
+    monkeypatch.setattr(_chacha, "keystream", keystream)
+    next_key, noise = _noise.normal.__wrapped__(KEY, 8)
+    assert next_key.tolist() == [7] * 8
+    np.testing.assert_allclose(noise, -special.ndtri(2.0**-62), rtol=1e-6)
 
 
 def test_noise_is_standard_normal_and_uncorrelated():
@@ -38,16 +58,18 @@ def test_noise_is_standard_normal_and_uncorrelated():
 
 def test_draws_are_accurate_out_to_the_accounted_reach():
     rng = np.random.default_rng(0)
-    integers = [int.from_bytes(rng.bytes(16)) >> shift for shift in range(97) for _ in range(4)]
-    words = np.array([[(n >> bits) & 0xFFFFFFFF for n in integers] for bits in (96, 64, 32, 0)], np.uint32)
-    expected = [(1 if n & 1 else -1) * special.ndtri(n / 2**129) for n in integers]
-    np.testing.assert_allclose(jax.jit(_noise.normal_from_words)(words), expected, rtol=1e-6, atol=1e-6)
+    integers = [int.from_bytes(rng.bytes(15)) >> shift for shift in range(97) for _ in range(4)]
+    signs = rng.integers(2, size=len(integers), dtype=np.uint32)
+    pairs = np.array([[n >> 60 << 4 for n in integers], [n % 2**60 << 4 for n in integers]], np.uint64)
+    words = np.stack([pairs >> 32, pairs % 2**32 | signs], axis=1).astype(np.uint32)
+    expected = np.where(signs, 1, -1) * special.ndtri([n / 2**121 for n in integers])
+    np.testing.assert_allclose(from_words(words), expected, rtol=1e-6, atol=1e-6)
     assert np.abs(expected).max() > _tail.REACH
 
 
 def test_extreme_words_give_finite_draws():
-    words = jnp.tile(jnp.array([0, 1, 2**32 - 2, 2**32 - 1], jnp.uint32), (4, 1))
-    draws = np.asarray(jax.jit(_noise.normal_from_words)(words))
+    words = jnp.tile(jnp.array([0, 1, 2**32 - 2, 2**32 - 1], jnp.uint32), (2, 2, 1))
+    draws = np.asarray(from_words(words))
     assert 12.5 < draws[0] < 13.5
     assert np.isfinite(draws).all()
 

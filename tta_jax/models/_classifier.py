@@ -56,7 +56,8 @@ class Classifier:
     def params_in(self, precision: str) -> PyTree:
         """`params` for `apply` to compute with in "float32" or "bfloat16"; "auto" picks the faster.
 
-        Only the frozen matrices are rounded. To save an adapted model, merge into `params` itself.
+        In bfloat16 the blocks' matrices are rounded, and get no gradient. To save an adapted model, merge
+        into `params` itself.
         """
         return _precision.cast(self.params, precision)
 

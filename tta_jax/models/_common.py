@@ -1,21 +1,8 @@
-"""Pieces that both architectures use."""
+"""What the names of both architectures' parameters have in common."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import flax.linen as nn
-import jax
-
-Activation = Callable[[jax.Array], jax.Array]
-
-gelu: Activation = functools.partial(jax.nn.gelu, approximate=False)
-
-
-def layer_norm(epsilon: float, name: str) -> nn.LayerNorm:
-    # The fast variance, E[x^2] - E[x]^2, loses the digits needed to agree with PyTorch.
-    return nn.LayerNorm(epsilon, use_fast_variance=False, name=name)
 
 
 def early_norms(params: Mapping[str, Any]) -> Callable[[tuple[str, ...]], bool]:

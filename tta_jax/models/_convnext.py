@@ -5,7 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tta_jax.models._common import Activation, layer_norm
+from tta_jax.models._layers import Activation, Dense, LayerNorm, Patches
 
 _INNER_EPSILON = 1e-6
 
@@ -31,8 +31,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         width = x.shape[-1]
-        y = layer_norm(_INNER_EPSILON, "norm")(Depthwise(name="depthwise")(x))
-        y = nn.Dense(width, name="mlp_out")(self.activation(nn.Dense(4 * width, name="mlp_in")(y)))
+        y = LayerNorm(_INNER_EPSILON, name="norm")(Depthwise(name="depthwise")(x))
+        y = Dense(width, name="mlp_out")(self.activation(Dense(4 * width, name="mlp_in")(y)))
         if self.layer_scale:
             y *= self.param("layer_scale", nn.initializers.constant(0.1), (width,))
         return x + y
@@ -51,13 +51,13 @@ class ConvNeXt(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps images [B, H, W, C] to logits [B, classes]."""
         chex.assert_rank(images, 4)
-        x = nn.Conv(self.widths[0], (self.patch,) * 2, self.patch, "VALID", name="patches")(images)
-        x = layer_norm(_INNER_EPSILON, "stem_norm")(x)
+        x = Patches(self.widths[0], self.patch, name="patches")(images)
+        x = LayerNorm(_INNER_EPSILON, name="stem_norm")(x)
         for stage, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True)):
             if stage:
-                x = layer_norm(_INNER_EPSILON, f"stage_{stage}_norm")(x)
-                x = nn.Conv(width, (2, 2), 2, "VALID", name=f"stage_{stage}_downsample")(x)
+                x = LayerNorm(_INNER_EPSILON, name=f"stage_{stage}_norm")(x)
+                x = Patches(width, 2, name=f"stage_{stage}_downsample")(x)
             for i in range(depth):
                 x = Block(self.layer_scale, self.activation, name=f"stage_{stage}_block_{i}")(x)
-        features = layer_norm(self.final_epsilon, "final_norm")(x.mean(axis=(1, 2)))
+        features = LayerNorm(self.final_epsilon, name="final_norm")(x.mean(axis=(1, 2)))
         return nn.Dense(self.classes, name="head")(features)

@@ -7,7 +7,8 @@ import jax
 from PIL import Image
 
 from tta_jax.models import _layout
-from tta_jax.models._common import Activation, gelu
+from dp_jax._gelu import gelu
+from tta_jax.models._layers import Activation
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._layout import Blueprint, Stored
 from tta_jax.models._preprocessing import Preprocessing, pair

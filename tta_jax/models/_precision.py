@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 
 PyTree = Any
 
@@ -28,12 +29,14 @@ def cast(params: PyTree, precision: str) -> PyTree:
         narrow = optax.tree.size(params) >= _LEAST_PARAMETERS and runs_bfloat16()
     else:
         narrow = precision == "bfloat16"
-
-    def one(path: Any, value: jax.Array) -> jax.Array:
-        matrix = value.ndim == 2 and path[-2].key in _NARROWED
-        return value.astype(jnp.bfloat16) if narrow and matrix else value
-
-    return jax.tree.map_with_path(one, params)
+    if not narrow:
+        return params
+    flat = traverse_util.flatten_dict(params)
+    for *layer, name in list(flat):
+        if name == "kernel" and layer[-1] in _NARROWED:
+            kernel = flat[*layer, name] = flat[*layer, name].astype(jnp.bfloat16)
+            flat[*layer, "transposed"] = kernel.T
+    return traverse_util.unflatten_dict(flat)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import flax.linen as nn
 from PIL import Image
 
 from tta_jax.models import _layout
-from tta_jax.models._common import gelu
+from dp_jax._gelu import gelu
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._layout import Blueprint, Layout, Stored
 from tta_jax.models._preprocessing import Preprocessing, pair

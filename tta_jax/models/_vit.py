@@ -5,7 +5,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tta_jax.models._common import Activation, layer_norm
+from tta_jax.models import _layers
+from tta_jax.models._layers import Activation, Dense, LayerNorm, Patches
 
 
 class Block(nn.Module):
@@ -16,18 +17,25 @@ class Block(nn.Module):
     activation: Activation
 
     @nn.compact
-    def __call__(self, x: jax.Array, outputs: int) -> jax.Array:
-        """Maps [B, T, D] to the first `outputs` tokens, [B, outputs, D]."""
+    def __call__(self, x: jax.Array, *, last: bool) -> jax.Array:
+        """Maps [B, T, D] to the same shape or, in the `last` block, to the class token alone."""
         width = x.shape[-1]
-        y = layer_norm(self.norm_epsilon, "attention_norm")(x)
-        qkv = nn.Dense(3 * width, use_bias=self.qkv_bias, name="qkv")(y)
-        query, key, value = jnp.split(qkv.reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
-        y = jax.nn.dot_product_attention(query[:, :outputs], key, value)
-        x = x[:, :outputs] + nn.Dense(width, name="attention_out")(y.reshape(*y.shape[:2], width))
+        y = LayerNorm(self.norm_epsilon, name="attention_norm")(x)
+        x, asking = (x[:, :1], y[:, :1]) if last else (x, y)
+        qkv = Dense(3 * width, self.qkv_bias, name="qkv")(asking)
+        query, key, value = jnp.split(
+            qkv.reshape(*x.shape[:2], 3 * self.heads, width // self.heads), 3, axis=2
+        )
+        layer = self.get_variable("params", "qkv")
+        if last:
+            y = _layers.attention_of_one(query, y, layer["kernel"], layer.get("bias"))
+        else:
+            y = _layers.attention(query, key, value, layer["kernel"].dtype)
+        x += Dense(width, name="attention_out")(y.reshape(x.shape))
 
-        y = layer_norm(self.norm_epsilon, "mlp_norm")(x)
-        y = self.activation(nn.Dense(self.hidden, name="mlp_in")(y))
-        return x + nn.Dense(width, name="mlp_out")(y)
+        y = LayerNorm(self.norm_epsilon, name="mlp_norm")(x)
+        y = self.activation(Dense(self.hidden, name="mlp_in")(y))
+        return x + Dense(width, name="mlp_out")(y)
 
 
 class ViT(nn.Module):
@@ -45,7 +53,7 @@ class ViT(nn.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps images [B, H, W, C] to logits [B, classes]."""
         chex.assert_rank(images, 4)
-        x = nn.Conv(self.width, (self.patch,) * 2, self.patch, "VALID", name="patches")(images)
+        x = Patches(self.width, self.patch, name="patches")(images)
         x = x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)
         class_token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
         x = jnp.concatenate([jnp.broadcast_to(class_token, (x.shape[0], 1, self.width)), x], axis=1)
@@ -54,7 +62,6 @@ class ViT(nn.Module):
             block = Block(
                 self.heads, self.hidden, self.qkv_bias, self.norm_epsilon, self.activation, name=f"block_{i}"
             )
-            # After the last attention, only the class token is read.
-            x = block(x, outputs=1 if i == self.depth - 1 else x.shape[1])
-        features = layer_norm(self.norm_epsilon, "final_norm")(x[:, 0])
+            x = block(x, last=i == self.depth - 1)
+        features = LayerNorm(self.norm_epsilon, name="final_norm")(x[:, 0])
         return nn.Dense(self.classes, name="head")(features)

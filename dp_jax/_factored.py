@@ -1,0 +1,148 @@
+"""Per-example gradients that are never written out.
+
+A dense layer that sees one vector an example has an outer product for its gradient, and an embedding's
+gradient is zero outside a few rows. Both show in the traced program, so any model gains without declaring
+its layers. A dense layer over many tokens is left alone: its norm could come from Gram matrices, but
+cancellation there can make the norm too small.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+PyTree = Any
+_LEAST_SIZE = 1024  # a smaller gradient is quicker whole
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """The gradient `left[:, None] * values`. The largest entry of `left` is 1, so its norm cannot underflow."""
+
+    left: jax.Array
+    values: jax.Array
+
+    def squared_norms(self) -> jax.Array:
+        return jnp.sum(self.left**2, axis=1) * jnp.sum(self.values**2, axis=1)
+
+    def total(self, weighted: jax.Array, keep: jax.Array) -> jax.Array:
+        return jnp.matmul(jnp.where(keep[:, None], self.left, 0).T, weighted, precision="highest")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A gradient that is zero but for `values` at the rows `index`. No row within `count` comes twice."""
+
+    index: jax.Array
+    values: jax.Array
+    count: int = dataclasses.field(metadata={"static": True})
+
+    def squared_norms(self) -> jax.Array:
+        return jnp.sum(self.values**2, axis=(1, 2))
+
+    def total(self, weighted: jax.Array, _: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(weighted.reshape(-1, weighted.shape[2]), self.index.ravel(), self.count)
+
+
+Factored = Outer | Rows
+
+
+def factored(gradient: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]) -> Callable[..., Any]:
+    """Wraps one example's `(params, example) -> (gradient, aux)`; some leaves come back as `Factored`."""
+
+    def wrapped(params: PyTree, example: PyTree) -> tuple[PyTree, PyTree]:
+        closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(params, example)
+        jaxpr = _opened(closed.jaxpr)
+        makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+        count = len(jax.tree.leaves(shapes[0]))
+        found = [_recipe(out, makers) if i < count else _whole(out) for i, out in enumerate(jaxpr.outvars)]
+        outvars = [atom for atoms, _ in found for atom in atoms]
+        # What made the whole gradients stays in the program, and the compiler drops it as unused.
+        program = jaxpr.replace(outvars=outvars, debug_info=jaxpr.debug_info._replace(result_paths=None))
+        values = iter(core.jaxpr_as_fun(closed.replace(jaxpr=program))(*jax.tree.leaves((params, example))))
+        leaves = [build(*(next(values) for _ in atoms)) for atoms, build in found]
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    return wrapped
+
+
+def _opened(jaxpr: Any) -> Any:
+    """The program with its `jit` calls written out, as `jnp.take` is one."""
+    equations: list[Any] = []
+
+    def copy(inner: Any, arguments: Sequence[Any]) -> list[Any]:
+        renamed = dict(zip(inner.invars, arguments, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, core.Literal) else renamed.get(atom, atom) for atom in atoms]
+
+        for equation in inner.eqns:
+            called = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
+            if called and not called.consts and not called.effects and _is_unplaced(equation):
+                results = copy(called.jaxpr, read(equation.invars))
+            else:
+                results = [core.Var(variable.aval) for variable in equation.outvars]
+                equations.append(equation.replace(invars=read(equation.invars), outvars=results))
+            renamed.update(zip(equation.outvars, results, strict=True))
+        return read(inner.outvars)
+
+    return jaxpr.replace(outvars=copy(jaxpr, jaxpr.invars), eqns=equations)
+
+
+def _is_unplaced(call: Any) -> bool:
+    shardings = (*call.params["in_shardings"], *call.params["out_shardings"])
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+_Recipe = tuple[Sequence[Any], Callable[..., Any]]  # values of the program, and what to make of them
+
+
+def _whole(out: Any) -> _Recipe:
+    return [out], lambda value: value
+
+
+def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
+    def maker(atom: Any, name: str) -> Any:
+        equation = None if isinstance(atom, core.Literal) else makers.get(atom)
+        return equation if equation is not None and equation.primitive.name == name else None
+
+    shape = out.aval.shape
+    if len(shape) != 2 or math.prod(shape) < _LEAST_SIZE or out.aval.dtype != jnp.float32:
+        return _whole(out)
+    flip = maker(out, "transpose")
+    if product := maker(flip.invars[0] if flip else out, "dot_general"):
+        operands = (
+            product.invars[::-1] if flip and tuple(flip.params["permutation"]) == (1, 0) else product.invars
+        )
+        (left_summed, right_summed), (batch, _) = product.params["dimension_numbers"]
+        free = [atom.aval.ndim - len(left_summed) for atom in operands]
+        if not batch and free == [1, 1] and tuple(atom.aval.size for atom in operands) == shape:
+            return operands, _outer
+    if scatter := maker(out, "scatter-add"):
+        start, index, values = scatter.invars
+        zeros, numbers = maker(start, "broadcast_in_dim"), scatter.params["dimension_numbers"]
+        from_zero = zeros and isinstance(zeros.invars[0], core.Literal) and zeros.invars[0].val == 0
+        by_rows = numbers == jax.lax.ScatterDimensionNumbers((values.aval.ndim - 1,), (0,), (0,))
+        if from_zero and by_rows and values.aval.shape[-1] == shape[1] and index.aval.size < shape[0]:
+            clips = scatter.params["mode"] == jax.lax.GatherScatterMode.CLIP
+            return [index, values], lambda index, values: _rows(index, values, shape[0], clips)
+    return _whole(out)
+
+
+def _outer(left: jax.Array, right: jax.Array) -> Outer:
+    left, right = left.ravel().astype(jnp.float32), right.ravel().astype(jnp.float32)
+    peak = jnp.abs(left).max()
+    return Outer(left / jnp.where(peak > 0, peak, 1), right * peak)
+
+
+def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> Rows:
+    index = index.ravel().clip(0, count - 1) if clips else index.ravel()
+    first = jnp.argmax(index[:, None] == index, axis=1)  # of the tokens that share a row
+    merged = jax.ops.segment_sum(values.reshape(index.size, -1), first, index.size)
+    return Rows(index, jnp.where(((index >= 0) & (index < count))[:, None], merged, 0), count)

@@ -25,6 +25,7 @@ from nvdp_jax import _rows, _table
 import choices
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 CLEAN = "clean embeddings"
@@ -126,7 +127,7 @@ def publish(
     title: str, names: Sequence[str], run: Callable[[str], dict[str, list[float]]], key: object, plot: Path
 ) -> None:
     table = {
-        name: nvdp_runs.remembered(plot.parent, (key, name), functools.partial(run, name)) for name in names
+        name: resuming.remembered(plot.parent, (key, name), functools.partial(run, name)) for name in names
     }
     tables.publish(title, table, plot, unit="%", baseline=0)
 

@@ -20,6 +20,7 @@ from nvdp_jax.encoders._encoder import Encoder
 import choices
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 EPSILONS = (1.0, 2.0, 4.0, 8.0, 16.0)
@@ -128,7 +129,7 @@ def main(
 
         def cell(run: Callable[..., tables.Summary], *arguments: Any, study: Study = study) -> tables.Summary:
             key = (encoder, study.split.name, tuning, run.__name__, arguments)
-            return tables.Summary(*nvdp_runs.remembered(out, key, functools.partial(run, *arguments)))
+            return tables.Summary(*resuming.remembered(out, key, functools.partial(run, *arguments)))
 
         table = {
             name: {f"eps {value:g}": cell(study.private, name, value) for value in epsilon or EPSILONS}

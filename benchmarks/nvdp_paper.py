@@ -12,6 +12,7 @@ from _dp_io import terminal
 import choices
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 app = terminal.new_app(__doc__)
@@ -63,7 +64,7 @@ def main(
         for name in choices.chosen(variant, [*variants], [*variants][:3]):
             options = variants[name] | {"freeze": freeze, "epochs": epochs}
             key = (encoder, split.name, options, draws)
-            result = nvdp_runs.remembered(out, key, functools.partial(run, split, options))
+            result = resuming.remembered(out, key, functools.partial(run, split, options))
             table[f"{task}, {name}"] = columns(result)
             scores[task] = scores.get(task, {}) | {name: nvdp_runs.percent(result)}
     title = f"{Path(encoder).name}, {'frozen' if freeze else 'fine-tuned'}"

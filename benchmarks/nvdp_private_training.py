@@ -10,12 +10,17 @@ from _dp_io import terminal
 
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 DECLARED: dict[str, dict[str, Any]] = {
-    "SST-2": {"classes": ["0", "1"]},
-    "QQP": {"classes": ["0", "1"]},
-    "STS-B": {"score_range": (0, 5)},
+    "SST-2": {"classes": ["0", "1"], "text_columns": ["sentence"], "label_column": "label"},
+    "QQP": {
+        "classes": ["0", "1"],
+        "text_columns": ["question1", "question2"],
+        "label_column": "is_duplicate",
+    },
+    "STS-B": {"score_range": (0, 5), "text_columns": ["sentence1", "sentence2"], "label_column": "score"},
 }
 
 app = terminal.new_app(__doc__)
@@ -41,7 +46,7 @@ def main(
         split = glue.load(source, task, limit=limit, held_out=held_out)
         for value in epsilon or (1.0, 8.0):
             options = declared | {"train_epsilon": value}
-            result = nvdp_runs.remembered(
+            result = resuming.remembered(
                 out, (encoder, split.name, options), functools.partial(run, split, options)
             )
             table.setdefault(f"training epsilon {value:g}", {})[task] = nvdp_runs.percent(result)

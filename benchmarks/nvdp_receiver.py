@@ -11,6 +11,7 @@ from _dp_io import terminal
 
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 RELEASED = 4000
@@ -65,7 +66,7 @@ def main(
             if task in other or "other" not in name:
                 key = ("receiver", encoder, split.name, epsilon, name)
                 table[name][task] = nvdp_runs.percent(
-                    nvdp_runs.remembered(out, key, functools.partial(run, task))
+                    resuming.remembered(out, key, functools.partial(run, task))
                 )
     title = f"A receiver's own head, at epsilon {epsilon:g}"
     tables.publish(title, table, out / "receiver.png", unit="accuracy or Pearson, %", baseline=0)

@@ -16,6 +16,7 @@ from nvdp_jax import _report
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Batch, Encoder, Item
 
+import resuming
 from tables import Summary
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,19 +26,6 @@ DRAWS = 20
 
 EncoderName = Annotated[str, typer.Option("--encoder", help="A checkpoint's folder or Hugging Face id.")]
 Out = Annotated[Path, typer.Option("--out", help="For encoded rows, finished runs and plots.")]
-
-
-def _digest(key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:20]
-
-
-def remembered(out: Path, key: object, run: Callable[[], Any]) -> Any:
-    """What `run` returns, as JSON. It is called only if `out` has no result under `key`."""
-    if not (path := out / "results" / f"{_digest(key)}.json").exists():
-        result = run()
-        with files.staged(path) as draft:
-            draft.write_text(json.dumps({"run": repr(key), "result": result}))
-    return json.loads(path.read_bytes())["result"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,7 +40,7 @@ class RememberingEncoder(Encoder):
             yield from super().encode(items, layers)
             return
         key = [item and (item.key, item.length) for item in items], tuple(layers)
-        if not (path := self.folder / f"{_digest(key)}.safetensors").exists():
+        if not (path := self.folder / f"{resuming.digest(key)}.safetensors").exists():
             tensors = {
                 f"{index}/{name}": np.asarray(value, np.float16 if name == "states" else None)
                 for index, batch in enumerate(super().encode(items, layers))
@@ -68,7 +56,9 @@ class RememberingEncoder(Encoder):
 
 def encoder(name: str, out: Path, *, max_tokens: int | None = None) -> Encoder:
     loaded = _load.load(name, max_tokens=max_tokens)
-    return RememberingEncoder(**vars(loaded), folder=out / "states" / _digest(name), pretrained=loaded.params)
+    return RememberingEncoder(
+        **vars(loaded), folder=out / "states" / resuming.digest(name), pretrained=loaded.params
+    )
 
 
 def evaluation(model: nvdp_jax.Model, rows: Any, draws: int = DRAWS, **options: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from _dp_io import terminal
 import choices
 import glue
 import nvdp_runs
+import resuming
 import tables
 
 DEBIAN_FOLDER = Path("/usr/share/asterisk/sounds")
@@ -72,7 +73,7 @@ def main(
     for name in choices.chosen(variant, [*variants], [*variants][:4]):
         for column, rows in sets.items():
             key = ("languages", encoder, [*map(len, rows)], frames, variants[name])
-            result = nvdp_runs.remembered(out, key, functools.partial(run, rows, variants[name]))
+            result = resuming.remembered(out, key, functools.partial(run, rows, variants[name]))
             table.setdefault(name, {})[column] = nvdp_runs.percent(result, "macro_f1")
             # The papers' model also reads the clean states, which no receiver has.
             table[name][f"{column}: accuracy from the release alone"] = tables.Summary(

@@ -1,0 +1,106 @@
+"""Our speed beside our peers', interleaved in one run on the same weights and inputs. It resumes."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from _dp_io import files, terminal
+
+import choices
+import speed_races
+import speed_timing
+from speed_races import Race, Target
+
+app = terminal.new_app(__doc__)
+
+
+def run(race: Race, rounds: int) -> dict[str, Any]:
+    measured = speed_timing.measure(race.contestants, rounds=rounds * race.timed, tolerance=race.tolerance)
+    rows: list[dict[str, Any]] = [
+        {
+            "team": contestant.team,
+            "setting": contestant.setting,
+            **found._asdict(),
+            "rounds": found.seconds,
+            "seconds": float(np.median(found.seconds)) if found.seconds else None,
+        }
+        for contestant, found in zip(race.contestants, measured, strict=True)
+    ]
+    rates = [row["flops"] / row["seconds"] for row in rows if row["team"] == speed_races.PRODUCTS]
+    for row in rows:
+        flops = row.pop("flops")
+        row["share_of_product_rate"] = flops / row["seconds"] / max(rates) if flops and rates else None
+    return {"title": race.title, "rows": rows, "targets": [verdict(target, rows) for target in race.targets]}
+
+
+def verdict(target: Target, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def best(*teams: str) -> float:
+        return min((row[target.figure] for row in rows if row["team"] in teams), default=1.0)
+
+    value = best(target.team) / best(*target.against)
+    return target._asdict() | {"value": value, "met": value <= target.limit}
+
+
+def text(race: dict[str, Any]) -> str:
+    lines = [
+        f"\n{race['title']}\n",
+        "| | ms, median (range) | compile, s | peak GB | of the product rate | disagreement |",
+        "|---|---|---|---|---|---|",
+    ]
+    for row in race["rows"]:
+        ms = [
+            f"{1e3 * x:.5g}"
+            for x in row["rounds"] and (row["seconds"], min(row["rounds"]), max(row["rounds"]))
+        ]
+        cells = [
+            ", ".join(filter(None, (row["team"], row["setting"]))),
+            "{} ({} to {})".format(*ms) if ms else "",
+            f"{row['compile']:.1f}",
+            f"{row['memory'] / speed_races.GB:.2f}",
+            f"{share:.0%}" if (share := row["share_of_product_rate"]) else "",
+            f"{row['disagreement']:.1g}" if row["disagreement"] else "",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines.append("")
+    for target in race["targets"]:
+        against = f" over {', '.join(target['against'])}" if target["against"] else ""
+        lines.append(
+            f"{'Met' if target['met'] else 'MISSED'}: {target['figure']} of {target['team']}{against} is "
+            f"{target['value']:.3g}; the target is at most {target['limit']:.3g}."
+        )
+    return "\n".join(lines)
+
+
+@app.command()
+def main(
+    race: Annotated[list[str] | None, typer.Option(help=f"{', '.join(speed_races.RACES)}; or all.")] = None,
+    glue: Annotated[Path | None, typer.Option(help="A folder with SST-2/train.tsv.")] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    vit: Annotated[str, typer.Option(help="A ViT for 224-pixel images.")] = "google/vit-base-patch16-224",
+    batch: Annotated[int, typer.Option(min=1, help="Of the Tent races.")] = 64,
+    peer_microbatch: Annotated[int, typer.Option(min=1, help="PyTorch's, on a CPU.")] = 4,
+    out: Annotated[Path | None, typer.Option(help="Keeps finished races, and skips them next time.")] = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    names, results = choices.chosen(race, [*speed_races.RACES]), []
+    if glue is None and {"release", "starts"} & {*names}:
+        raise ValueError("the races `release` and `starts` need --glue")
+    with tempfile.TemporaryDirectory() as scratch:
+        options = speed_races.Options(vit, batch, peer_microbatch, glue, Path(scratch))
+        for name in names:
+            for each in speed_races.RACES[name](options):
+                key = (each.title, vit, peer_microbatch, rounds, speed_timing.device())
+                measure = functools.partial(run, each, rounds)
+                results.append(resuming.remembered(out, key, measure) if out else measure())
+                if not as_json:
+                    print(text(results[-1]), flush=True)
+    if as_json:
+        print(files.to_json({"device": speed_timing.device()[1], "races": results}))
+
+
+if __name__ == "__main__":
+    terminal.run(app)

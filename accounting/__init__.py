@@ -1,10 +1,12 @@
-"""Privacy accounting: noise multiplier to epsilon and back. Never imports JAX."""
+"""Privacy accounting: noise multiplier to epsilon and back, ledgers and privacy statements. Never imports JAX."""
 
 from accounting._composition import composed_epsilon
 from accounting._events import GaussianSums, PoissonSteps, PureReleases
 from accounting._gaussian import epsilon, noise_multiplier
+from accounting._ledger_state import ledger_state, set_budget
 from accounting._plot import plot_epsilon
 from accounting._poisson import poisson_epsilon, poisson_noise_multiplier
+from accounting._statement import explain
 
 __all__ = [
     "GaussianSums",
@@ -12,8 +14,11 @@ __all__ = [
     "PureReleases",
     "composed_epsilon",
     "epsilon",
+    "explain",
+    "ledger_state",
     "noise_multiplier",
     "plot_epsilon",
     "poisson_epsilon",
     "poisson_noise_multiplier",
+    "set_budget",
 ]

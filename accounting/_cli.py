@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import accounting
-from _dp_io import terminal
+from _dp_io import privacy, terminal
+from accounting import _ledger_state
 
-app = terminal.new_app("Convert between Gaussian noise and epsilon.")
+app = terminal.new_app("Convert between Gaussian noise and epsilon, read a ledger, and explain a guarantee.")
 
 Noise = Annotated[
     float, typer.Option("--noise-multiplier", help="Noise deviation on the sum, in clip norms.")
@@ -139,6 +140,33 @@ def plot_command(
     mechanism = kind(noise_multiplier=noise, **_repeats(uses, independent, sampling_rate, steps))
     points = accounting.plot_epsilon(mechanism, out, delta=delta, adjacency=adjacency, against=against)
     terminal.report({"out": str(out), "points": points}, f"Wrote {out}.", as_json=as_json)
+
+
+@app.command("ledger")
+def ledger_command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file given as --ledger.")],
+    record: Annotated[str | None, typer.Option("--id", help="Show one image, row or person.")] = None,
+    set_budget: Annotated[float | None, typer.Option(help="Change every record's budget.")] = None,
+    set_delta: Annotated[float | None, typer.Option(help="Change the budget's delta.")] = None,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """What a ledger's records have spent. It is as sensitive as the ledger."""
+    if set_budget is not None or set_delta is not None:
+        if record is not None:
+            raise ValueError("a budget is the same for every record; leave out --id to change it")
+        accounting.set_budget(file, budget=set_budget, delta=set_delta)
+    state = accounting.ledger_state(file, record=record)
+    terminal.report(state, _ledger_state.described(state, record), as_json=as_json)
+
+
+@app.command("explain")
+def explain_command(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model's folder, or a release.")],
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """An output's guarantee as one plain page."""
+    page, (record, _) = accounting.explain(path), privacy.find(path)
+    terminal.report({"statement": page, "privacy": record.to_dict()}, page, as_json=as_json)
 
 
 def main() -> None:

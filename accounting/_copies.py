@@ -1,0 +1,62 @@
+"""Files that the ledger knows under another id, and the joining of ids that turn out to be one record."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from _dp_io import ledger
+from accounting._cost import Cost, Price
+
+
+class Sighting(NamedTuple):
+    """What a run's files show."""
+
+    new: list[tuple[str, str]]  # (digest, id) pairs that the ledger lacks
+    copies: list[tuple[str, str]]  # (id, the other record's id)
+
+
+def account(id_: str, aliases: Mapping[str, str]) -> str:
+    """The id whose budget `id_` spends."""
+    while id_ in aliases:
+        id_ = aliases[id_]
+    return id_
+
+
+def price(run: ledger.Run) -> Price:
+    return Price(Cost(*run.price), run.summed)
+
+
+def find(book: ledger.Book, files: Sequence[tuple[str, str]]) -> Sighting:
+    """Compares (digest, id) pairs with those of the ledger and with each other."""
+    aliases, found = book.aliases(), Sighting([], [])
+    owners = collections.defaultdict(list)
+    for digest, id_ in book.files({digest for digest, _ in files}):
+        owners[digest].append(id_)
+    for digest, id_ in files:
+        if id_ not in (known := owners[digest]):
+            if known and account(id_, aliases) not in (account(other, aliases) for other in known):
+                found.copies.append((id_, known[0]))
+            known.append(id_)
+            found.new.append((digest, id_))
+    return found
+
+
+def join(book: ledger.Book, pairs: Sequence[tuple[str, str]]) -> None:
+    """Gives each pair of ids one budget, from which all that either has spent is gone."""
+    aliases, runs = book.aliases(), book.runs()
+    for pair in pairs:
+        new, old = (account(id_, aliases) for id_ in pair)
+        if new == old:
+            continue
+        numbers = book.history_numbers([new, old])
+        if new in numbers:
+            # Adding the two totals would be too little for a run that held both.
+            uses: collections.Counter[int] = collections.Counter()
+            for number in numbers.values():
+                uses.update(book.history(number).uses)
+            spent = Cost()
+            for run, count in uses.items():
+                spent = spent.plus(price(runs[run]).cost(count))
+            book.set_history([old], ledger.History(uses, spent))
+        aliases[new] = old
+        book.add_alias(new, old)

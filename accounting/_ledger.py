@@ -1,0 +1,190 @@
+"""Holding a run to its records' budgets: a check before the work, and a charge before any output."""
+
+import collections
+import dataclasses
+import datetime
+import os
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from _dp_io import ids, ledger, terminal
+from accounting import _checks, _copies
+from accounting._cost import Cost, Price
+
+_DELTA = 1e-6  # of a ledger whose first run has none
+PLURAL = {"person": "people", "image": "images", "row": "rows"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Terms:
+    """The ledger's options, under their names in `adapt_folder` and `Model.release`."""
+
+    ledger: str | Path | None = None
+    budget: float | None = None
+    budget_delta: float | None = None
+    skip_spent: bool = False
+    copies: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.ledger is None and (
+            self.skip_spent or (self.budget, self.budget_delta, self.copies) != (None, None, None)
+        ):
+            raise ValueError("--budget, --budget-delta, --skip-spent and --copies need a --ledger")
+        if self.budget is not None:
+            _checks.store(self, budget=_checks.positive("--budget", self.budget))
+        if self.budget_delta is not None:
+            _checks.store(self, budget_delta=_checks.probability("--budget-delta", self.budget_delta))
+        if self.copies not in (None, "same", "distinct"):
+            raise ValueError(f"--copies must be same or distinct, got {self.copies!r}")
+
+    def require_guarantee(self, private: bool) -> None:
+        if self.ledger is not None and not private:
+            raise ValueError("this run has no guarantee, so no budget can pay for it; leave out --ledger")
+
+
+class _Cohort(NamedTuple):
+    """Records with one past, which this run uses equally often."""
+
+    accounts: list[str]
+    history: ledger.History
+    uses: int
+    after: Cost
+    affordable: bool
+
+
+class Claim:
+    """One run's claim on a ledger. Making it checks the budgets and spends nothing; `charge` spends.
+
+    Attributes:
+        admitted: For each of `records`, whether the run may use it. The others must count for nothing.
+    """
+
+    def __init__(
+        self,
+        terms: Terms,
+        *,
+        command: str,
+        unit: str,
+        price: Price,
+        delta: float,
+        records: Sequence[str | None],
+        files: Iterable[tuple[str, Path]] = (),
+    ) -> None:
+        """`records` has a canonical id for each use, or None if there is none. `files` are (id, path)."""
+        assert terms.ledger is not None
+        self._terms, self._path, self._command = terms, Path(terms.ledger), command
+        self._unit, self._price = unit, price
+        if new := not os.path.lexists(self._path):
+            if terms.budget is None:
+                raise FileNotFoundError(f"the ledger {self._path} does not exist; give --budget to start it")
+            settings = ledger.Settings(unit, terms.budget, terms.budget_delta or delta or _DELTA)
+        self._files = [(digest, id_) for id_, path in files if (digest := ids.digest(path))]
+        self._records = [id_ for id_ in records if id_ is not None]
+        with ledger.started(self._path, settings) if new else ledger.opened(self._path, write=True) as book:
+            self._settle(book)
+            cohorts, aliases = self._cohorts(book), book.aliases()
+            spent = {account for cohort in cohorts if not cohort.affordable for account in cohort.accounts}
+            if spent and not terms.skip_spent:
+                raise ValueError(
+                    f"{self._overspending(book, cohorts)}. Add --skip-spent to go on without them, or raise "
+                    f"the budget with `dp-account ledger {self._path} --set-budget`"
+                )
+            if spent:
+                terminal.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
+            self._held = {run.run_id: number for number, run in book.runs().items()}
+            self._met = {run for cohort in cohorts if cohort.affordable for run in cohort.history.uses}
+        if new:
+            terminal.warn(f"started a new ledger, {self._path}, in which nothing has been spent")
+        self.admitted = [id_ is not None and _copies.account(id_, aliases) not in spent for id_ in records]
+        self._records = [id_ for id_ in self._records if _copies.account(id_, aliases) not in spent]
+
+    def holds(self, run_ids: Collection[str | None]) -> bool:
+        """Whether all these runs were charged to this ledger."""
+        return all(run_id in self._held for run_id in run_ids)
+
+    def overlaps(self, run_ids: Collection[str | None]) -> bool:
+        """Whether one of these runs was charged for a record that is now admitted."""
+        return any(self._held.get(run_id or "") in self._met for run_id in run_ids)
+
+    def charge(self) -> str:
+        """Checks again and charges the admitted records, in one transaction. Returns the run's random id."""
+        run_id, time = secrets.token_hex(16), datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")
+        with ledger.opened(self._path, write=True) as book:
+            book.add_files(self._settle(book))
+            cohorts = self._cohorts(book)
+            if not all(cohort.affordable for cohort in cohorts):
+                raise ValueError(
+                    f"the ledger changed while this run worked: {self._overspending(book, cohorts)}. "
+                    "Nothing was written or charged; run again with --skip-spent"
+                )
+            size, price = sum(len(cohort.accounts) for cohort in cohorts), self._price
+            run = book.add_run(ledger.Run(run_id, time, self._command, size, price.summed, price.once))
+            for cohort in cohorts:
+                uses = cohort.history.uses | {run: cohort.uses}
+                book.set_history(cohort.accounts, ledger.History(uses, cohort.after))
+            book.commit()
+        return run_id
+
+    def _settle(self, book: ledger.Book) -> list[tuple[str, str]]:
+        """Checks the ledger's terms and deals with copies. Returns the files that are new to it."""
+        self._check_settings(book.settings())
+        new, copies = _copies.find(book, self._files)
+        if copies and self._terms.copies is None:
+            raise ValueError(
+                f"a file of {copies[0][0]!r} is a copy of one that the ledger {self._path} or this run has "
+                f"under {copies[0][1]!r} ({len(copies)} such in all). Remove it or restore its name; or add "
+                f"`--copies same` if they are one {self._unit} with one budget, or `--copies distinct` if not"
+            )
+        if self._terms.copies == "same":
+            _copies.join(book, copies)
+        return new
+
+    def _check_settings(self, stored: ledger.Settings) -> None:
+        name, terms = f"the ledger {self._path}", self._terms
+        if stored.unit != self._unit:
+            raise ValueError(
+                f"{name} counts each {stored.unit}, and this run each {self._unit}; "
+                "match its --group-by, or use another ledger"
+            )
+        for what, given, kept in ("budget", terms.budget, stored.budget), ("delta", terms.budget_delta, stored.delta):
+            if given not in (None, kept):
+                raise ValueError(
+                    f"{name} has a {what} of {kept!r}, not {given!r}; give that, or change it with "
+                    f"`dp-account ledger {self._path} --set-{what}`"
+                )
+        if not (alone := self._price.cost()).fits(stored.budget, stored.delta):
+            raise ValueError(
+                f"this run alone costs {_described(alone, stored.delta)}, which is over the budget of "
+                f"{stored.budget:g} in {name}; lower the run's epsilon, or raise the budget or its delta"
+            )
+
+    def _cohorts(self, book: ledger.Book) -> list[_Cohort]:
+        aliases, settings = book.aliases(), book.settings()
+        uses = collections.Counter(_copies.account(id_, aliases) for id_ in self._records)
+        numbers, alike = book.history_numbers(uses), collections.defaultdict(list)
+        for account in sorted(uses):
+            alike[numbers.get(account, 0), uses[account]].append(account)
+        cohorts, costs = [], {count: self._price.cost(count) for _, count in alike}
+        for (number, count), accounts in alike.items():
+            history = book.history(number)
+            after = Cost(*history.spent).plus(costs[count])
+            cohorts.append(_Cohort(accounts, history, count, after, after.fits(settings.budget, settings.delta)))
+        return cohorts
+
+    def _overspending(self, book: ledger.Book, cohorts: Sequence[_Cohort]) -> str:
+        over, settings = [cohort for cohort in cohorts if not cohort.affordable], book.settings()
+        some, total = (sum(len(cohort.accounts) for cohort in group) for group in (over, cohorts))
+        repeated = f", used {over[0].uses} times here," * (over[0].uses > 1)
+        return (
+            f"{some} of {total} {PLURAL[self._unit]} cannot afford this run: {over[0].accounts[0]!r}{repeated} "
+            f"would reach {_described(over[0].after, settings.delta)}, and the budget in {self._path} is "
+            f"{settings.budget:g}"
+        )
+
+
+def _described(cost: Cost, delta: float) -> str:
+    if (epsilon := cost.epsilon_at(delta)) == float("inf"):
+        return f"a delta of {terminal.rounded_up(cost.delta, 3)} where {delta:g} is allowed (see --set-delta)"
+    return f"epsilon {terminal.rounded_up(epsilon)} at delta {delta:g}"

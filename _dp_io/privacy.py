@@ -105,6 +105,16 @@ def _run_id(stored: Mapping[str, Any]) -> str | None:
     return None if stored.get("run_id") is None else str(stored["run_id"])
 
 
+def require_apart(out: Path, *not_private: str | Path | None) -> None:
+    """Raises if one of the operator's own files would be shared with `out`, or replace another."""
+    paths = [Path(path) for path in not_private if path is not None]
+    for path in paths:
+        if path.resolve().is_relative_to(out.resolve()) or out.resolve().is_relative_to(path.resolve()):
+            raise ValueError(f"{path} is not private, so it must stay apart from the output {out}")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("the predictions, the report and the ledger need different names")
+
+
 def find(path: Path) -> tuple[PrivacyRecord, str]:
     """The record of any output, and that output's kind: adapted, sender, head or release."""
     if not path.exists():

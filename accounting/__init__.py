@@ -1,4 +1,4 @@
-"""Privacy accounting: noise multiplier to epsilon and back, ledgers and privacy statements. Never imports JAX."""
+"""Noise multiplier to epsilon and back, ledgers and privacy statements. Never imports JAX."""
 
 from accounting._composition import composed_epsilon
 from accounting._events import GaussianSums, PoissonSteps, PureReleases

@@ -28,8 +28,8 @@ def check_parent(parent: PrivacyRecord, unit: str, *, source: object) -> None:
     """Raises unless a run with this unit can be composed with a private `parent`."""
     if (parent.unit, parent.adjacency) != (unit, "replace_one"):
         raise ValueError(
-            f"the guarantee of {source} is per {parent.unit} ({parent.adjacency}), and this run's per {unit}; "
-            "match its --group-by, or start from the model before it"
+            f"the guarantee of {source} is per {parent.unit} ({parent.adjacency}), and this run's "
+            f"per {unit}; match its --group-by, or start from the model before it"
         )
     with formats.parsing(f"the privacy record of {source}"):
         for link in links(parent):

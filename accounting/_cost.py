@@ -16,6 +16,11 @@ def rounded_up(exact: Fraction) -> float:
     return nearest if nearest >= exact else math.nextafter(nearest, math.inf)
 
 
+def share(total: float, parts: int) -> float:
+    """The greatest float of which `parts` do not exceed `total`."""
+    return -rounded_up(-Fraction(total) / parts)
+
+
 def add_up(first: float, second: float) -> float:
     if math.isinf(first + second):
         return math.inf

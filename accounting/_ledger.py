@@ -148,7 +148,10 @@ class Claim:
                 f"{name} counts each {stored.unit}, and this run each {self._unit}; "
                 "match its --group-by, or use another ledger"
             )
-        for what, given, kept in ("budget", terms.budget, stored.budget), ("delta", terms.budget_delta, stored.delta):
+        for what, given, kept in (
+            ("budget", terms.budget, stored.budget),
+            ("delta", terms.budget_delta, stored.delta),
+        ):
             if given not in (None, kept):
                 raise ValueError(
                     f"{name} has a {what} of {kept!r}, not {given!r}; give that, or change it with "
@@ -170,7 +173,9 @@ class Claim:
         for (number, count), accounts in alike.items():
             history = book.history(number)
             after = Cost(*history.spent).plus(costs[count])
-            cohorts.append(_Cohort(accounts, history, count, after, after.fits(settings.budget, settings.delta)))
+            cohorts.append(
+                _Cohort(accounts, history, count, after, after.fits(settings.budget, settings.delta))
+            )
         return cohorts
 
     def _overspending(self, book: ledger.Book, cohorts: Sequence[_Cohort]) -> str:
@@ -178,9 +183,9 @@ class Claim:
         some, total = (sum(len(cohort.accounts) for cohort in group) for group in (over, cohorts))
         repeated = f", used {over[0].uses} times here," * (over[0].uses > 1)
         return (
-            f"{some} of {total} {PLURAL[self._unit]} cannot afford this run: {over[0].accounts[0]!r}{repeated} "
-            f"would reach {_described(over[0].after, settings.delta)}, and the budget in {self._path} is "
-            f"{settings.budget:g}"
+            f"{some} of {total} {PLURAL[self._unit]} cannot afford this run: {over[0].accounts[0]!r}"
+            f"{repeated} would reach {_described(over[0].after, settings.delta)}, and the budget in "
+            f"{self._path} is {settings.budget:g}"
         )
 
 

@@ -16,7 +16,7 @@ class Odds(NamedTuple):
 
 
 def of_gaussian(epsilon: float, delta: float) -> Odds:
-    """For Gaussian noise whose own curve gave this epsilon (arXiv 1905.02383). Delta covers a missing tail."""
+    """For Gaussian noise with this guarantee (arXiv 1905.02383). Delta covers a missing tail."""
     mu = _curve.mu_of(epsilon, delta) * (1 + 1e-9)
     odds = special.ndtr([mu / 2, special.ndtri(FALSE_ALARMS) + mu]) + delta
     return Odds(*map(min, odds.tolist(), of_any(epsilon, delta)))

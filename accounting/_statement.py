@@ -65,10 +65,12 @@ def explain(path: str | Path) -> str:
 
 
 def _protected(record: PrivacyRecord, kind: str) -> list[str]:
-    unit = _UNITS.get(record.unit, "Each record.").format(parts="images" if kind == "adapted" else "rows")
+    unit = _UNITS.get(record.unit, "Each record's content.").format(
+        parts="images" if kind == "adapted" else "rows"
+    )
     lines = [
-        f"{unit} Had it been anything else, the output would have been about as likely, within the limit "
-        "that epsilon sets; smaller is safer. Facts about the group as a whole can still be learned.",
+        f"{unit} Epsilon limits how much the output can reveal about it, and smaller is safer. Facts about "
+        "the group as a whole can still be learned.",
         _figures(record),
     ]
     if record.chain:

@@ -5,12 +5,12 @@ Orders are handled as `excess = order - 1`, which keeps its precision near order
 
 import dataclasses
 import math
-from fractions import Fraction
 
 import numpy as np
 from scipy import special
 
 from accounting import _checks, _curve
+from accounting._cost import Cost
 from nvdp_jax._bounds import LEAST, MOST, Bounds, Cap, Range, check_order
 
 # Times the size of a sum's terms, this covers its rounding error. The tests check with 60-digit arithmetic.
@@ -39,16 +39,37 @@ def certified_epsilon(bounds_or_cap: Bounds | Cap, *, delta: float, releases: in
     if isinstance(bounds_or_cap, Cap):
         if _checks.non_negative("delta", delta):
             _checks.probability("delta", delta)
-        total = releases * bounds_or_cap.epsilon
-        exact = releases * Fraction(bounds_or_cap.epsilon)
-        return total if total >= exact else math.nextafter(total, math.inf)
+        return cost(bounds_or_cap, delta=delta).times(releases).epsilon
     if not isinstance(bounds_or_cap, Bounds):
         raise ValueError(f"expected a Bounds or a Cap, got {type(bounds_or_cap).__name__}")
     delta = _checks.probability("delta", delta)
     if any(_spreads(bounds_or_cap)):
         return renyi_epsilon(bounds_or_cap, delta=delta, releases=releases)
-    shift = 2 * bounds_or_cap.mean_norm * math.sqrt(bounds_or_cap.slots * releases)
-    return _curve.epsilon_of(shift / bounds_or_cap.std[0], delta)
+    return _curve.epsilon_of(_shift(bounds_or_cap, releases) / bounds_or_cap.std[0], delta)
+
+
+def cost(limits: Bounds | Cap, *, delta: float) -> Cost:
+    """What one release adds to a ledger. Only a box with ranges uses up its `delta`."""
+    if isinstance(limits, Cap):
+        return Cost(epsilon=limits.epsilon)
+    if any(_spreads(limits)):
+        return Cost(epsilon=renyi_epsilon(limits, delta=delta), delta=delta)
+    mu = _shift(limits, 1) / limits.std[0]
+    return Cost(mu_squared=mu * mu)
+
+
+def noisier(bounds: Bounds, *, delta: float, releases: int) -> Bounds:
+    """The box with the same means of which `releases` together cost no more than one of `bounds`.
+
+    Its deviations and pseudo-counts are fixed, since their ranges would be paid for in every release.
+    """
+    std = _shift(bounds, releases) / _curve.mu_of(certified_epsilon(bounds, delta=delta), delta)
+    return dataclasses.replace(bounds, std=(std, std), alpha=bounds.alpha and (bounds.alpha[1],) * 2)
+
+
+def _shift(bounds: Bounds, releases: int) -> float:
+    """How far apart the means of two inputs can be, over all slots and releases."""
+    return 2 * bounds.mean_norm * math.sqrt(bounds.slots * releases)
 
 
 def calibrate_bounds(

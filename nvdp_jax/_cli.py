@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from _dp_io import files, terminal
+from _dp_io import files, ledger_flags, privacy, terminal
 from dp_jax import _compilation
 from nvdp_jax import Model, Receiver, Release, _report, _table, fit, train
 
@@ -136,6 +136,16 @@ def release_command(
     audio_column: AudioColumn = None,
     label_epsilon: Annotated[float | None, _option("Add randomised labels, at this further cost.")] = None,
     label_column: LabelColumn = None,
+    group_by: Annotated[str | None, _option("The column of people; epsilon is then per person.")] = None,
+    max_rows: Annotated[
+        int | None, _option("With --group-by: how many of a person's rows share epsilon; 1 by default.")
+    ] = None,
+    ledger: ledger_flags.Ledger = None,
+    budget: ledger_flags.Budget = None,
+    budget_delta: ledger_flags.BudgetDelta = None,
+    id_column: Annotated[str | None, _option("With --ledger: the column of the rows' public ids.")] = None,
+    skip_spent: ledger_flags.SkipSpent = False,
+    copies: ledger_flags.Copies = None,
     no_privacy: Annotated[
         bool, _option("No guarantee, and no noise but a published model's.", "--no-privacy")
     ] = False,
@@ -144,12 +154,21 @@ def release_command(
 ) -> None:
     """Turn texts or clips into noisy vectors. Columns default to those of training."""
     files.require_new(out)
+    privacy.require_apart(out, ledger)
     release = Model.load(model).release(
         data,
         text_columns=text_columns,
         audio_column=audio_column,
         label_epsilon=label_epsilon,
         label_column=label_column,
+        group_by=group_by,
+        max_rows=max_rows,
+        ledger=ledger,
+        budget=budget,
+        budget_delta=budget_delta,
+        id_column=id_column,
+        skip_spent=skip_spent,
+        copies=copies,
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
@@ -199,11 +218,11 @@ def fit_command(
     receiver.save(out)
     if labels is not None:
         terminal.warn("The head does not protect the labels given as --labels.")
-    privacy = receiver._privacy or release.privacy
+    record = receiver._privacy or release.privacy
     terminal.report(
-        {"out": str(out), "records": len(release), "privacy": privacy.to_dict()},
+        {"out": str(out), "records": len(release), "privacy": record.to_dict()},
         f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.\n"
-        f"The release: {_report.guarantee(privacy)}",
+        f"The release: {_report.guarantee(record)}",
         as_json=as_json,
     )
 

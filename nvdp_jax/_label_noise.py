@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
 
 from _dp_io.privacy import PrivacyRecord
-from accounting import _checks
+from accounting import _checks, _cost
 from dp_jax._host_random import HostRandom
 from nvdp_jax._tasks import Classes, Loss, Task
 
@@ -57,11 +56,12 @@ class LabelNoise:
         redrawn = random.log_uniform(true.shape) < self._log_redraw
         return np.where(redrawn | (true < 0), uniform, true).astype(np.int32)
 
-    def added_to(self, record: PrivacyRecord) -> PrivacyRecord:
-        """The guarantee of a row's vector and its answer together."""
-        total = record.epsilon + self.epsilon
-        if record.private and Fraction(total) < Fraction(record.epsilon) + Fraction(self.epsilon):
-            total = math.nextafter(total, math.inf)
+    def cost(self, rows: int) -> _cost.Cost:
+        return _cost.Cost(epsilon=float(self.epsilon)).times(rows)
+
+    def added_to(self, record: PrivacyRecord, rows: int = 1) -> PrivacyRecord:
+        """The guarantee of the vectors and the answers together, for a record of up to `rows` rows."""
+        total = _cost.add_up(record.epsilon, self.cost(rows).epsilon)
         mechanism = {**record.mechanism, "label_epsilon": self.epsilon}
         return dataclasses.replace(record, epsilon=total, mechanism=mechanism)
 

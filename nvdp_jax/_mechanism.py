@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from _dp_io.privacy import PrivacyRecord
-from accounting import _checks
+from accounting import _checks, _cost
+from nvdp_jax import _certificate
 from nvdp_jax._bounds import Bounds, Cap
 from nvdp_jax._certificate import calibrate_bounds, certified_epsilon
 from nvdp_jax._posterior import Posterior, Sample, noiseless
@@ -24,11 +25,18 @@ _PRIVATE_TRAINING = (
     "the model's weights, which have the guarantee under `training`; a row that was trained on and is "
     "released costs both epsilons and both deltas",
 )
-NOT_COVERED = (
-    "copies of a row, several rows from one person, and further releases of a row: each costs epsilon again",
-    "the number and order of the rows",
-    "warnings, scores and running times that the operator sees",
-)
+_NOT_COVERED = {
+    "row": (
+        "copies of a row, several rows from one person, and further releases of a row: "
+        "each costs epsilon again",
+        "the number and order of the rows",
+    ),
+    "person": (
+        "a person who appears under two ids, and further releases of a person: each costs epsilon again",
+        "the number and order of the rows, and each person's row count",
+    ),
+}
+_OPERATOR = "warnings, scores and running times that the operator sees"
 # Deviations and pseudo-counts that vary cost epsilon, and the means must keep this share of their norm.
 _NVIB_KEPT_NORM = 0.85
 _LEAST_DIM, _MOST_DIM = 8, 128
@@ -37,12 +45,16 @@ _DIM_PER_EPSILON = 2  # past this, a cap's coordinates hold more noise than sign
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mechanism:
-    """The shape of a released row and the limits it is held to. Without limits there is no noise."""
+    """The shape of a released row and the limits it is held to. Without limits there is no noise.
+
+    With `max_rows`, the unit is a person, whose rows the caller must keep to that number.
+    """
 
     slots: int
     dim: int
     limits: Bounds | Cap | None
     delta: float = 0.0
+    max_rows: int | None = None
 
     @classmethod
     def calibrate(
@@ -77,6 +89,20 @@ class Mechanism:
             bounds = _widened(bounds, epsilon, delta)
         return cls(slots=slots, dim=dim, limits=bounds, delta=delta)
 
+    def per_person(self, max_rows: int) -> "Mechanism":
+        """The mechanism that splits this one's epsilon over a person's rows."""
+        limits = self.limits
+        if isinstance(limits, Cap):
+            limits = dataclasses.replace(limits, epsilon=_cost.share(limits.epsilon, max_rows))
+        elif limits is not None and max_rows > 1:
+            limits = _certificate.noisier(limits, delta=self.delta, releases=max_rows)
+        return dataclasses.replace(self, limits=limits, max_rows=max_rows)
+
+    def cost(self) -> _cost.Cost:
+        """What one release costs a row or a person."""
+        assert self.limits
+        return _certificate.cost(self.limits, delta=self.delta).times(self.max_rows or 1)
+
     @property
     def name(self) -> str:
         if not isinstance(self.limits, Bounds):
@@ -90,6 +116,8 @@ class Mechanism:
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"name": self.name, "slots": self.slots, "dim": self.dim}
+        if self.max_rows is not None:
+            settings["max_rows"] = self.max_rows
         if self.limits is not None:
             settings |= dataclasses.asdict(self.limits)
         return settings | ({"delta": self.delta} if isinstance(self.limits, Bounds) else {})
@@ -110,10 +138,11 @@ class Mechanism:
         self, *, no_privacy: bool = False, seeded: bool = False, training: PrivacyRecord | None = None
     ) -> PrivacyRecord:
         """The guarantee of one release, computed from the limits each time."""
-        settings = self.to_dict()
+        settings, unit = self.to_dict(), "row" if self.max_rows is None else "person"
         not_covered = [
             *(_PRIVATE_TRAINING if training and training.private else _OPEN_TRAINING),
-            *NOT_COVERED,
+            *_NOT_COVERED[unit],
+            _OPERATOR,
         ]
         epsilon = math.inf
         if no_privacy or self.limits is None:
@@ -122,12 +151,12 @@ class Mechanism:
         elif seeded:
             not_covered.insert(0, "everything: the run was seeded, so its noise can be repeated")
         else:
-            epsilon = certified_epsilon(self.limits, delta=self.delta)
+            epsilon = certified_epsilon(self.limits, delta=self.delta, releases=self.max_rows or 1)
         return PrivacyRecord(
             epsilon=epsilon,
             delta=self.delta,
             adjacency="replace_one",
-            unit="row",
+            unit=unit,
             mechanism=settings,
             not_covered=tuple(not_covered),
             training=training,

@@ -7,10 +7,12 @@ from typing import Any
 
 from _dp_io import files, formats, terminal
 from _dp_io.privacy import PrivacyRecord
-from accounting import _checks
+from accounting import _checks, _cost
+from accounting._ledger import Terms
 from nvdp_jax import _evaluation, _labels, _paper, _receiver, _rows, _stored, _table
 from nvdp_jax._evaluation import Evaluation
 from nvdp_jax._label_noise import LabelNoise
+from nvdp_jax._owners import Owners
 from nvdp_jax._paper_sender import PaperSender
 from nvdp_jax._pooled_sender import PooledSender
 from nvdp_jax._receiver import Receiver
@@ -77,6 +79,14 @@ class Model:
         audio_column: str | None = None,
         label_epsilon: float | None = None,
         label_column: str | None = None,
+        group_by: str | None = None,
+        max_rows: int | None = None,
+        ledger: str | Path | None = None,
+        budget: float | None = None,
+        budget_delta: float | None = None,
+        id_column: str | None = None,
+        skip_spent: bool = False,
+        copies: str | None = None,
         no_privacy: bool = False,
         insecure_seed: int | None = None,
     ) -> Release:
@@ -86,33 +96,67 @@ class Model:
         `label_epsilon` adds each row's label by randomised response, and adds to the release's epsilon.
         `no_privacy` leaves out the noise and `insecure_seed` makes it repeatable; both void the guarantee.
         A published model releases only with `no_privacy`, and keeps its noise.
+
+        `group_by` names the column of people. The model's epsilon and `label_epsilon` are then per person,
+        and are split over each person's first `max_rows` rows (1 by default).
+
+        `ledger` and the options after it are those of `nvdp release`. A release that would overspend raises
+        ValueError before the slow work. The charge is made before this returns, whether or not you save.
         """
         _checks.seed("insecure_seed", insecure_seed)
-        if not no_privacy and not self._sender.record().private:
+        terms = Terms(
+            ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
+        )
+        owners = Owners(terms=terms, id_column=id_column, group_by=group_by, max_rows=max_rows)
+        sender, rows = self._sender, owners.max_rows or 1
+        if not no_privacy and not sender.record().private:
             raise ValueError(
                 "this model has no privacy guarantee; train one with --release-epsilon, "
                 "or pass --no-privacy to release without one"
             )
-        table, noise, labels = _table.read(data), None, None
+        terms.require_guarantee(not no_privacy and insecure_seed is None)
+        if group_by is not None:
+            if not isinstance(sender, PooledSender):
+                raise ValueError("a published model has no epsilon to split; leave out --group-by")
+            sender = sender.per_person(rows)
+        table = _table.read(data)
         columns = _rows.columns(table, self._encoder, text_columns, audio_column, trained=self._columns)
-        if label_epsilon is not None:
-            if self._receiver is None or self.label_column is None:
-                raise ValueError("--label-epsilon needs a model's label set, and this model is task-agnostic")
-            noise = LabelNoise(self._receiver._task, label_epsilon)
-            fate = "get a random one"
-            true = _labels.known(
-                table, label_column or self.label_column, noise.task, missing=fate, unknown=fate, needed=False
-            )
-            labels = noise.draw(true, insecure_seed=None if insecure_seed is None else insecure_seed + 1)
-        elif label_column is not None:
-            raise ValueError("--label-column needs --label-epsilon; without it no labels are released")
-        items = self._items(table, columns)
+        noise, true = self._labels(table, label_epsilon, label_column, rows)
+        cost = noise.cost(rows) if noise else _cost.Cost()
+        if ledger is not None and isinstance(sender, PooledSender):
+            cost = cost.plus(sender.network.mechanism.cost())
+        kept, claim = owners.admit(
+            table, columns, audio=self._encoder.audio, cost=cost, delta=sender.record().delta
+        )
+
+        items = _only(kept, self._items(table, columns))
         _rows.warn_of_copies(items)
-        encoded: Any = self._sender.encode(self._encoder, items, self._layers)
-        sample, privacy = self._sender.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
-        privacy = noise.added_to(privacy) if noise else privacy
+        encoded: Any = sender.encode(self._encoder, items, self._layers)
+        sample, privacy = sender.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
+        labels = None
+        if noise:
+            seed = None if insecure_seed is None else insecure_seed + 1
+            labels, privacy = noise.draw(_only(kept, true), insecure_seed=seed), noise.added_to(privacy, rows)
+        if claim:
+            privacy = dataclasses.replace(privacy, run_id=claim.charge())
         return Release(
             sample=sample, privacy=privacy, model_id=self.model_id, labels=labels, _label_noise=noise
+        )
+
+    def _labels(
+        self, table: _table.Table, epsilon: float | None, column: str | None, rows: int
+    ) -> tuple[LabelNoise | None, list[Any]]:
+        """The noise of each of `rows` labels that share `epsilon`, and the table's true labels."""
+        if epsilon is None:
+            if column is not None:
+                raise ValueError("--label-column needs --label-epsilon; without it no labels are released")
+            return None, []
+        if self._receiver is None or self.label_column is None:
+            raise ValueError("--label-epsilon needs a model's label set, and this model is task-agnostic")
+        each = _cost.share(_checks.positive("the label epsilon", epsilon), rows)
+        noise, fate = LabelNoise(self._receiver._task, each), "get a random one"
+        return noise, _labels.known(
+            table, column or self.label_column, noise.task, missing=fate, unknown=fate, needed=False
         )
 
     def evaluate(
@@ -228,3 +272,7 @@ class Model:
         _table.warn_of_gaps(items, f"have no usable {noun}, and each releases a noised fixed point")
         _rows.warn_of_cuts(items, self._encoder)
         return items
+
+
+def _only(kept: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    return [value if keep else None for keep, value in zip(kept, values, strict=True)]

@@ -70,6 +70,13 @@ class PooledSender:
                     field[batch.rows] = np.asarray(values)[: len(batch.rows)]
         return Posterior(*fields)
 
+    def per_person(self, max_rows: int) -> "PooledSender":
+        """The sender whose epsilon is split over a person's rows. Its means stay the same."""
+        network = self.network
+        return dataclasses.replace(
+            self, network=network.clone(mechanism=network.mechanism.per_person(max_rows))
+        )
+
     def draw(
         self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
     ) -> tuple[Sample, PrivacyRecord]:

@@ -116,17 +116,21 @@ class Adapter:
         model = Model(self._apply_fn, params)
         mask = _batches.checked_mask(inputs, mask)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)
+        return self._absorb(model, state.replace(memory=memory), total, mask.size), logits
+
+    def _absorb(self, model: Model, state: AdapterState, total: PyTree, slots: int) -> AdapterState:
+        """Adds the sum of a batch of `slots` to the window, and updates if that fills it."""
         total = optax.tree.cast_like(total, self._rule.zeros(state.adapted))
-        held = state.replace(memory=memory, batches=state.batches + 1)
+        held = state.replace(batches=state.batches + 1)
         if held.window is None:
-            return self._update(model, held, total), logits
+            return self._update(model, held, total)
 
         def update(full: Window) -> AdapterState:
             return self._update(model, held.replace(window=full), full.secret_window_sum)
 
-        size = mask.size if self._window_in_records else 1
+        size = slots if self._window_in_records else 1
         window, state = held.window.add(total, size, self._window, update, held)
-        return state.replace(window=window), logits
+        return state.replace(window=window)
 
     def _update(self, model: Model, state: AdapterState, total: PyTree) -> AdapterState:
         if not isinstance(self.privacy, dp_jax.Gaussian):

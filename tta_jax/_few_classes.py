@@ -60,29 +60,38 @@ class FewClassesRule:
     def gather(
         self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
+        def part(examples: PyTree, keep: jax.Array) -> tuple[Parts, jax.Array]:
+            rows, logits = self.each(model, state, examples, None)
+            return self.clipped(model, state, rows, keep), logits
+
+        zeros = self.zeros(_devices.local_copy(state.adapted, (inputs, mask)))
+        total, logits = _batches.accumulate(part, zeros, inputs, mask, self.microbatch_size)
+        return total, state.memory, logits
+
+    def each(self, model: Model, state: AdapterState, inputs: PyTree, keys: object) -> tuple[PyTree, ...]:
         bias = {name: state.adapted[name] for name in _parameters.head_bias(model.params, self.classes)}
         balance, norms = state.memory, self._norms(bool(bias))
-        point = _devices.local_copy(state.adapted, (inputs, mask))
 
         def loss(adapted: Adapted, example: PyTree) -> tuple[jax.Array, jax.Array]:
             logits = model.logits(adapted | bias, example)  # only the histogram moves the head's bias
             return _objectives.entropy(logits / _TEMPERATURE), logits
 
-        def part(examples: PyTree, keep: jax.Array) -> tuple[Parts, jax.Array]:
-            grads, logits = jax.vmap(jax.grad(loss, has_aux=True), (None, 0))(point, examples)
-            full = _objectives.class_logits(logits)
-            if full.shape[1] != self.classes:
-                raise ValueError(f"classes={self.classes}, but the model has {full.shape[1]}")
-            excess, evidence = _balance.statistics(balance, full - balance.applied)
-            each = Parts(grads, excess * norms.excess, evidence * norms.evidence)
-            total = Parts._make(
-                _clipping.clip_and_sum(values, norm, keep) if norm else zero
-                for values, norm, zero in zip(each, norms, self.zeros(point), strict=True)
-            )
-            return total, logits
+        point = _devices.local_copy(state.adapted, inputs)
+        grads, logits = jax.vmap(jax.grad(loss, has_aux=True), (None, 0))(point, inputs)
+        full = _objectives.class_logits(logits)
+        if full.shape[1] != self.classes:
+            raise ValueError(f"classes={self.classes}, but the model has {full.shape[1]}")
+        excess, evidence = _balance.statistics(balance, full - balance.applied)
+        return Parts(
+            grads, excess * norms.excess, None if self.balanced else evidence * norms.evidence
+        ), logits
 
-        total, logits = _batches.accumulate(part, self.zeros(point), inputs, mask, self.microbatch_size)
-        return total, balance, logits
+    def clipped(self, model: Model, state: AdapterState, rows: Parts, keep: jax.Array) -> Parts:
+        norms = self._norms(bool(_parameters.head_bias(model.params, self.classes)))
+        return Parts._make(
+            _clipping.clip_and_sum(values, norm, keep) if norm else zero
+            for values, norm, zero in zip(rows, norms, self.zeros(state.adapted), strict=True)
+        )
 
     def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:
         bias, window = _parameters.head_bias(model.params, self.classes), self.privacy.batch_size

@@ -11,6 +11,7 @@ import jax
 import optax
 
 import dp_jax
+from dp_jax import _clipping
 from tta_jax._adapter import AdapterState
 from tta_jax._methods import Method
 from tta_jax._model import Model
@@ -43,6 +44,20 @@ class PrivateRule:
     def gather(
         self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
+        loss, point = self._objective(model, state)
+        gradient = dp_jax.clipped_grad(loss, self.privacy, microbatch_size=self.microbatch_size, has_aux=True)
+        clipped, logits = gradient(point, (inputs, state.slot_keys(mask.size)), mask=mask)
+        return clipped.total, state.memory, logits
+
+    def each(self, model: Model, state: AdapterState, inputs: PyTree, keys: jax.Array) -> tuple[PyTree, ...]:
+        loss, point = self._objective(model, state)
+        return jax.vmap(jax.grad(loss, has_aux=True), (None, 0))(point, (inputs, keys))
+
+    def clipped(self, model: Model, state: AdapterState, rows: Adapted, keep: jax.Array) -> Adapted:
+        return _clipping.clip_and_sum(rows, self.privacy.clip_norm, keep)
+
+    def _objective(self, model: Model, state: AdapterState) -> tuple[Callable[..., Any], Adapted]:
+        """One example's loss with its logits, and the point at which to take its gradient."""
         method = self.method
 
         def loss(point: Adapted, slot: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -53,10 +68,7 @@ class PrivateRule:
             return value, model.logits(state.adapted, example) if method.rho else logits
 
         # This batch's own gradient would let one example move every other example's term.
-        point = uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted
-        gradient = dp_jax.clipped_grad(loss, self.privacy, microbatch_size=self.microbatch_size, has_aux=True)
-        clipped, logits = gradient(point, (inputs, state.slot_keys(mask.size)), mask=mask)
-        return clipped.total, state.memory, logits
+        return loss, uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted
 
     def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
         gradient = self.method.penalised(mean, state.adapted, model.source(state.adapted))

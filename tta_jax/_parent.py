@@ -1,0 +1,41 @@
+"""The model that a run starts from, if that was itself adapted."""
+
+import os
+from pathlib import Path
+
+from _dp_io import checkpoints, privacy, terminal
+from _dp_io.privacy import PrivacyRecord
+from accounting import _chain
+from accounting._ledger import Claim
+
+
+def read(model: str | Path, unit: str) -> PrivacyRecord | None:
+    """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
+    folder = checkpoints.locate(model, [privacy.FILE_NAME])
+    if not os.path.lexists(folder / privacy.FILE_NAME):
+        return None
+    parent = PrivacyRecord.read(folder)
+    if parent.private:
+        _chain.check_parent(parent, unit, source=model)
+    return parent
+
+
+def records_are_new(parent: PrivacyRecord, claim: Claim | None, *, declared: bool, model: str | Path) -> bool:
+    """Whether no record of this run was in any run behind `parent`. Tells the operator what follows."""
+    if not parent.private:
+        terminal.warn(f"{model} was adapted without a guarantee, so the new model has none either")
+        return False
+    runs = [link.run_id for link in _chain.links(parent)]
+    if claim and claim.overlaps(runs):
+        if declared:
+            raise ValueError(f"the ledger shows that {model} has used some of these; leave out --new-records")
+    elif claim and claim.holds(runs):
+        return True
+    if claim and not claim.holds(runs):
+        terminal.warn(f"the ledger lacks a run that made {model}, so budgets do not count what that run cost")
+    if not declared:
+        terminal.warn(
+            f"{model} was itself adapted, and its cost adds to this run's, unless --new-records declares, "
+            "or a ledger shows, that it used none of these records"
+        )
+    return declared

@@ -47,10 +47,10 @@ class Owners:
         kept = [name is not None for name in names]
         if self.max_rows is not None:
             kept = list(_first(names, self.max_rows))
-            further = [
-                None if name and not keep else name or "" for name, keep in zip(names, kept, strict=True)
-            ]
-            _table.warn_of_gaps(further, f"come after a person's first {self.max_rows} (--max-rows), {_FATE}")
+            _table.warn_of_rows(
+                [name is not None and not keep for name, keep in zip(names, kept, strict=True)],
+                f"come after a person's first {self.max_rows} (--max-rows), {_FATE}",
+            )
         if self.terms.ledger is None:
             return kept, None
         # A person pays the same for any number of rows, but a row's id pays each time that it appears.
@@ -88,7 +88,7 @@ class Owners:
 
 def _clips(table: _table.Table, column: str) -> list[Path | None]:
     return [
-        None if cell is None else table.folder / cell for cell in table.cells(column, option="--audio-column")
+        None if cell is None else table.folder / cell for cell in table.paths(column, option="--audio-column")
     ]
 
 

@@ -77,7 +77,8 @@ def test_a_killed_run_neither_escapes_a_charge_nor_leaves_its_noise_to_the_next(
     for point, charges in zip(POINTS, [0, 0, 1, 2], strict=True):
         monkeypatch.chdir(wreckage / f"{command} {point}")
         assert len(accounting.ledger_state("ledger")["runs"]) == charges
-        assert len(outputs := list(Path().glob(pattern))) == charges  # hidden drafts count too
+        outputs = list(Path().glob(pattern))  # hidden drafts count too
+        assert len(outputs) == charges
         assert Path("out").exists() == (point == POINTS[-1])
     first, second = map(load_file, outputs)
     assert any(np.any(first[name] != second[name]) for name in first)

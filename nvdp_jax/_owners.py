@@ -76,7 +76,7 @@ class Owners:
         if column is not None:
             cells = table.cells(column, option=option)
         elif clips:
-            cells = [clip and _within(clip, table.folder) for clip in clips]
+            cells = [_within(clip, table.folder) if clip else None for clip in clips]
         else:
             raise ValueError("a ledger needs a public id for each text; give --id-column or --group-by")
         if not any(cells):

@@ -17,7 +17,6 @@ import accounting
 import nvdp_jax._cli
 import tta_jax._cli
 from _dp_io import ledger, terminal
-from accounting._ledger import Claim
 
 TESTS = Path(__file__).parent
 GOLDEN, NVDP = TESTS / "tta_jax" / "golden", TESTS / "nvdp_jax" / "data"
@@ -29,7 +28,7 @@ COMMANDS = {
         ["notes.csv", "--model", NVDP / "model_v1_cap", "--id-column", "id", "--budget", 60],
     ),
 }
-POINTS = ["before the charge", "within the charge", "before the output is renamed", "after that"]
+POINTS = ["within the charge", "before the output is renamed", "after that"]
 
 
 def arguments(command):
@@ -44,11 +43,10 @@ def run_until_killed(command, point):
         if event in ("os.rename", "os.link") and Path(paths[1]).absolute() == Path("out").absolute():
             kill()
 
+    commit = ledger.Book.commit
     if point == POINTS[0]:
-        Claim.charge = kill
+        ledger.Book.commit = lambda book: kill() if book.runs() else commit(book)
     elif point == POINTS[1]:
-        ledger.Book.commit = kill
-    elif point == POINTS[2]:
         sys.addaudithook(kill_on_rename)
     terminal.report, sys.argv = kill, ["command", *arguments(command)]
     jax.config.update("jax_disable_most_optimizations", True)
@@ -72,9 +70,9 @@ def wreckage(tmp_path_factory):
 def test_a_killed_run_neither_escapes_a_charge_nor_leaves_its_noise_to_the_next(
     wreckage, run_command, monkeypatch, command
 ):
-    assert (wreckage / f"{command} {POINTS[1]}" / "ledger-journal").exists()
+    assert (wreckage / f"{command} {POINTS[0]}" / "ledger-journal").exists()
     pattern = "**/out/model.safetensors" if command == "adapt" else "**/out"
-    for point, charges in zip(POINTS, [0, 0, 1, 2], strict=True):
+    for point, charges in zip(POINTS, [0, 1, 2], strict=True):
         monkeypatch.chdir(wreckage / f"{command} {point}")
         assert len(accounting.ledger_state("ledger")["runs"]) == charges
         outputs = list(Path().glob(pattern))  # hidden drafts count too

@@ -33,7 +33,15 @@ def test_imports_point_one_way(package):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("accounting", "adaptation", "audit", "mechanism", "nvdp-maths", "training")
+            for name in (
+                "accounting",
+                "adaptation",
+                "audit",
+                "budgets",
+                "mechanism",
+                "nvdp-maths",
+                "training",
+            )
         ),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import tta_jax
-from _dp_io import files, terminal
+from _dp_io import files, ledger_flags, terminal
 from _dp_io.privacy import PrivacyRecord
 from dp_jax import _compilation
 from tta_jax import _predictions
@@ -31,7 +31,7 @@ def adapt(
     images: Images,
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder for the adapted model and privacy.json.")],
-    epsilon: Annotated[float | None, typer.Option(help="The privacy budget of each image.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="What this run costs each image or person.")] = None,
     delta: Annotated[float, typer.Option(help="Probability allowed beyond the epsilon bound.")] = 1e-6,
     balanced: Annotated[
         bool, typer.Option("--balanced", help="Declare that all classes are about equally common.")
@@ -42,7 +42,7 @@ def adapt(
     report: Annotated[
         Path | None, typer.Option(help="Plot of the stream (.png, .pdf, .svg). Not private.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(help="Images read at once.")] = 64,
+    batch_size: Annotated[int, typer.Option(help="Images, or people, in a batch.")] = 64,
     method: Annotated[
         str, typer.Option(help=f"default, or a published one: {', '.join(METHODS)}.")
     ] = "default",
@@ -55,6 +55,18 @@ def adapt(
     fisher_images: Annotated[
         Path | None, typer.Option(help="With --method eata: a folder of PUBLIC images.")
     ] = None,
+    group_by: Annotated[
+        str | None, typer.Option(metavar="folder", help="Protect people: one first-level folder each.")
+    ] = None,
+    new_records: Annotated[
+        bool,
+        typer.Option("--new-records", help="Declare that an adapted --model used none of these records."),
+    ] = False,
+    ledger: ledger_flags.Ledger = None,
+    budget: ledger_flags.Budget = None,
+    budget_delta: ledger_flags.BudgetDelta = None,
+    skip_spent: ledger_flags.SkipSpent = False,
+    copies: ledger_flags.Copies = None,
     precision: Precision = "auto",
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise. No guarantee.")] = False,
     insecure_seed: Annotated[
@@ -81,11 +93,18 @@ def adapt(
         clip_norm=clip_norm,
         fisher_images=fisher_images,
         precision=precision,
+        group_by=group_by,
+        new_records=new_records,
+        ledger=ledger,
+        budget=budget,
+        budget_delta=budget_delta,
+        skip_spent=skip_spent,
+        copies=copies,
     )
-    records = len(result.predictions)
+    records = f"{len(result.predictions)} images" + f" of {result.records} people" * bool(group_by)
     terminal.report(
-        {"out": str(out), "records": records, "privacy": result.privacy},
-        f"Adapted to {records} images and saved the model in {out}.\n{PrivacyRecord.read(out).summary()}",
+        {"out": str(out), "records": result.records, "privacy": result.privacy},
+        f"Adapted to {records} and saved the model in {out}.\n{PrivacyRecord.read(out).summary()}",
         as_json=as_json,
     )
 

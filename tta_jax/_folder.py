@@ -1,16 +1,18 @@
 """Adapting a checkpoint to a folder of images, and saving it with its privacy record."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from _dp_io import figures, files, privacy, terminal
-from dp_jax._local_devices import LocalDevices
-from tta_jax import _images, _predictions, _report
+from accounting import _chain
+from accounting._ledger import Claim, Terms
+from tta_jax import _images, _parent, _predictions, _records, _report, _settings
 from tta_jax._predictions import Prediction
+from tta_jax._records import Record
 from tta_jax._settings import Settings
+from tta_jax._stream import Stream
 from tta_jax.models._classifier import load_classifier
 
 
@@ -19,6 +21,7 @@ class Adaptation(NamedTuple):
 
     privacy: dict[str, Any]
     predictions: list[Prediction]
+    records: int  # images, or people
 
 
 def adapt_folder(
@@ -28,37 +31,66 @@ def adapt_folder(
     out: str | Path,
     predictions: str | Path | None = None,
     report: str | Path | None = None,
+    new_records: bool = False,
+    ledger: str | Path | None = None,
+    budget: float | None = None,
+    budget_delta: float | None = None,
+    skip_spent: bool = False,
+    copies: str | None = None,
     **settings: Any,
 ) -> Adaptation:
     """Does what `dp-tta adapt` does; `settings` are its other options, such as `epsilon=10`.
 
     Each image is used once, in a secret random order. The new folder `out` receives the adapted model and
-    `privacy.json`, and nothing else. Mistakes raise ValueError or OSError before the slow work starts.
+    `privacy.json`, and nothing else. Mistakes raise ValueError or OSError before the slow work starts, and
+    so does a run that would overspend. A `ledger` is charged after that work, before anything is written.
     """
     folder, out, chosen = Path(images), Path(out), Settings(**settings)
-    _check_outputs(out, [Path(path) for path in (predictions, report) if path is not None])
+    terms = Terms(
+        ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
+    )
+    terms.require_guarantee(chosen.price is not None)
+    for path in (out, predictions, report):
+        if path is not None:
+            files.require_new(Path(path))
+    privacy.require_apart(out, predictions, report, ledger)
     if report is not None:
         figures.require_possible(Path(report))
     paths = _images.find(folder)
+    records = (_records.of_people if chosen.group_by else _records.of_images)(paths, folder)
     if chosen.fisher_images is not None:
         _check_disjoint(paths, _images.find(Path(chosen.fisher_images)))
     classifier = load_classifier(model)
     _images.require_readable(paths, classifier, folder)
-    _warn_of_further_uses(paths, Path(model))
+    parent = _parent.read(model, chosen.unit) if chosen.price else None
+    terms.require_guarantee(parent is None or parent.private)
+    records, claim = _admit(records, terms, chosen)
+    new_records = parent is not None and _parent.records_are_new(
+        parent, claim, declared=new_records, model=model
+    )
 
-    adapter = chosen.adapter_for(classifier, len(paths))
+    adapter = chosen.adapter_for(classifier, len(records))
+    assert _settings.price_of(adapter.privacy) == chosen.price  # what is claimed is what is drawn
     online: list[Prediction] = []
-    stream = _images.shuffled(paths, chosen.insecure_seed)
     size = chosen.batch_size
     if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
         size = min(size, adapter.privacy.batch_size)
-    devices, step = LocalDevices(size), jax.jit(adapter.step)
-    params, state = devices.copy((classifier.params_in(chosen.precision), adapter.init(classifier.params)))
-    for batch in _images.batches(stream, classifier, size, "Adapting", chosen.batches_per_update):
-        state, logits = step(params, state, *devices.split((batch.pixels, batch.readable)))
-        online += _predictions.from_logits(batch, logits, classifier.labels, folder)
+    stream = Stream(
+        adapter,
+        classifier,
+        classifier.params_in(chosen.precision),
+        size,
+        chosen.batches_per_update,
+        lambda batch, logits: online.extend(
+            _predictions.from_logits(batch, logits, classifier.labels, folder)
+        ),
+    )
+    state = (stream.of_people if chosen.group_by else stream.of_images)(
+        _images.shuffled(records, chosen.insecure_seed)
+    )
 
-    record = chosen.record(adapter)
+    record = dataclasses.replace(chosen.record(adapter), run_id=claim.charge() if claim else None)
+    record = _chain.composed(parent, record, new_records=new_records) if parent else record
     with files.staged(out) as draft:
         classifier.save(adapter.merge(classifier.params, state), draft)
         record.write(draft)
@@ -66,17 +98,7 @@ def adapt_folder(
         _predictions.write(Path(predictions), online)
     if report is not None:
         _report.write(Path(report), online)
-    return Adaptation(record.to_dict(), online)
-
-
-def _check_outputs(out: Path, for_operator: Sequence[Path]) -> None:
-    for path in (out, *for_operator):
-        files.require_new(path)
-    for path in for_operator:
-        if path.resolve().is_relative_to(out.resolve()) or out.resolve().is_relative_to(path.resolve()):
-            raise ValueError(f"{path} is not private, so it must stay apart from the output folder {out}")
-    if len({path.resolve() for path in for_operator}) < len(for_operator):
-        raise ValueError("the predictions and the report need different names")
+    return Adaptation(record.to_dict(), online, len(records))
 
 
 def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
@@ -86,11 +108,27 @@ def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
 
 
-def _warn_of_further_uses(paths: Sequence[Path], model: Path) -> None:
+def _admit(records: list[Record], terms: Terms, chosen: Settings) -> tuple[list[Record], Claim | None]:
+    """The records, marked as the ledger allows, and the claim to charge."""
+    if terms.ledger is None or chosen.price is None:
+        _warn_of_copies(records)
+        return records, None
+    claim = Claim(
+        terms,
+        command="adapt",
+        unit=chosen.unit,
+        price=chosen.price,
+        delta=chosen.delta,
+        records=[record.id for record in records],
+        files=((record.id, path) for record in records for path in record.paths),
+    )
+    return [record._replace(admitted=may) for record, may in zip(records, claim.admitted, strict=True)], claim
+
+
+def _warn_of_copies(records: Sequence[Record]) -> None:
     """Tells the operator, and only the operator: the reported epsilon never depends on content."""
-    for group in _images.copies(paths):
-        terminal.warn(
-            f"{len(group)} copies of one image count as separate records: {', '.join(map(str, group[:5]))}"
-        )
-    if (model / privacy.FILE_NAME).exists():
-        terminal.warn(f"{model} was itself adapted; the epsilon reported here covers this run alone")
+    slots = {path: slot for slot, record in enumerate(records) for path in record.paths}
+    for group in _images.copies(list(slots)):
+        if len({slots[path] for path in group}) > 1:
+            shown = ", ".join(map(str, group[:5]))
+            terminal.warn(f"{len(group)} copies of one image count as separate records: {shown}")

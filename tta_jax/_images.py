@@ -1,22 +1,23 @@
 """Folders of images, read as batches of one fixed shape."""
 
 import collections
-import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import ids, terminal
 from dp_jax._host_random import HostRandom
 from dp_jax._local_devices import LocalDevices
 from tta_jax import _decoding
 from tta_jax.models._classifier import Classifier
+
+T = TypeVar("T")
 
 _READERS = min(8, os.cpu_count() or 1)
 
@@ -55,18 +56,17 @@ def _is_image(name: str) -> bool:
     return not name.startswith(".") and Path(name).suffix.lower() in _decoding.SUFFIXES
 
 
-def shuffled(paths: Sequence[Path], insecure_seed: int | None) -> list[Path]:
+def shuffled(records: Sequence[T], insecure_seed: int | None) -> list[T]:
     """A secret, uniformly random order. In sorted order, one renamed file would shift every batch."""
-    return [paths[i] for i in HostRandom(insecure_seed).permutation(len(paths))]
+    return [records[i] for i in HostRandom(insecure_seed).permutation(len(records))]
 
 
 def copies(paths: Sequence[Path]) -> list[list[Path]]:
     """The groups of files with equal bytes."""
     groups = collections.defaultdict(list)
     for path in paths:
-        if path.is_file() and os.access(path, os.R_OK) and path.stat().st_size:
-            with path.open("rb") as file:
-                groups[hashlib.file_digest(file, "sha256").digest()].append(path)
+        if digest := ids.digest(path):
+            groups[digest].append(path)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -81,28 +81,36 @@ def microbatch_size(classifier: Classifier) -> int:
     return LocalDevices().count * (max(1, min(64, fitting)) if jax.default_backend() == "cpu" else 64)
 
 
+def cut(records: Sequence[T], size: int, window: int = 1) -> list[Sequence[T]]:
+    """Groups of `size` in order, then short or empty ones up to a whole number of windows of `window`."""
+    slots = math.ceil(len(records) / (size * window)) * size * window
+    return [records[start : start + size] for start in range(0, slots, size)]
+
+
 def batches(
     paths: Sequence[Path], classifier: Classifier, size: int, description: str, window: int = 1
 ) -> Iterator[Batch]:
-    """Reads `paths` in order, then pads to a whole number of windows of `window` batches.
+    """Reads `paths` in order, then pads to a whole number of windows of `window` batches."""
+    return read(cut(paths, size, window), classifier, size, description)
+
+
+def read(
+    groups: Sequence[Sequence[Path]], classifier: Classifier, size: int, description: str
+) -> Iterator[Batch]:
+    """Each group as a batch, padded to `size`.
 
     An unreadable image keeps its slot, so that no other image changes batch. Threads decode the next batch
     while the caller works on this one.
     """
-    slots = math.ceil(len(paths) / (size * window)) * size * window
     with ThreadPoolExecutor(_READERS) as readers:
-
-        def decode(start: int) -> Iterator[np.ndarray | Exception]:
-            return readers.map(lambda path: _decoding.read(path, classifier), paths[start : start + size])
-
-        coming = decode(0)
-        for start in terminal.progress(range(0, slots, size), description):
-            group = paths[start : start + size]
+        decoded = (readers.map(lambda path: _decoding.read(path, classifier), group) for group in groups)
+        coming = next(decoded)
+        for group in terminal.progress(groups, description):
             batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
             for slot, pixels in enumerate(coming):
                 if isinstance(pixels, Exception):
                     terminal.warn(f"cannot read {group[slot]}: {pixels}")
                 else:
                     batch.pixels[slot], batch.readable[slot] = pixels, True
-            coming = decode(start + size)
+            coming = next(decoded, iter(()))
             yield batch

@@ -44,7 +44,7 @@ class Pending(NamedTuple):
 
     total: PyTree  # of the people who are complete, each clipped
     person: jax.Array  # the flat sum of the next person's images so far
-    count: jax.Array
+    images: jax.Array  # how many that sum holds
 
 
 def chunks(counts: Sequence[int], size: int) -> Iterator[Places]:
@@ -82,7 +82,7 @@ class ByPerson:
         flat = jax.vmap(lambda row: ravel_pytree(row)[0])(rows)
         usable = mask & jnp.isfinite(_clipping.squared_norms(flat))
         (person, count), means = jax.lax.scan(
-            _mean, (pending.person, pending.count), (flat, usable, places.last)
+            _mean, (pending.person, pending.images), (flat, usable, places.last)
         )
         _, unravel = ravel_pytree(jax.tree.map(lambda x: x[0], rows))
         part = self._rule.clipped(model, state, jax.vmap(unravel)(means), places.last)

@@ -12,6 +12,7 @@ import dp_jax
 from _dp_io import terminal
 from _dp_io.privacy import PrivacyRecord
 from accounting import _checks
+from accounting._cost import Price
 from tta_jax import _default, _images, _methods, _step_size
 from tta_jax._adapter import Adapter, Privacy
 from tta_jax._fisher import fisher_information
@@ -31,11 +32,19 @@ METHODS: dict[str, Callable[..., _methods.Method]] = {
 EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
 MAX_BATCH_SIZE = 4096
 
-_NOT_COVERED = (
-    "copies of an image, and several images of one person: each file is a separate record",
-    "the number of images",
+_NOT_COVERED = {
+    "image": (
+        "copies of an image, and several images of one person: each file is a separate record",
+        "the number of images",
+    ),
+    "person": (
+        "a person who has two folders, and copies of their images in another person's folder",
+        "the number of people",
+    ),
+}
+_NEVER_COVERED = (
     "other runs on the same images, whose costs add to this one",
-    "whatever the source model had already learned, in training or in an earlier adaptation",
+    "whatever the first source model had already learned",
     "predictions, scores, reports and warnings",
 )
 
@@ -56,6 +65,7 @@ class Settings:
     clip_norm: float | None = None
     fisher_images: str | Path | None = None
     precision: str = "auto"
+    group_by: str | None = None
 
     def __post_init__(self) -> None:
         if self.no_privacy == (self.epsilon is not None):
@@ -70,6 +80,12 @@ class Settings:
             raise ValueError("--balanced applies to the default method only")
         if self.fisher_images is not None and self.method != "eata":
             raise ValueError("--fisher-images applies to --method eata only")
+        if self.group_by not in (None, "folder"):
+            raise ValueError(f"--group-by takes only `folder`, for one a person; got {self.group_by!r}")
+        if self.group_by and self.no_privacy and self.method != "default":
+            raise ValueError(
+                "--group-by needs --epsilon or the default method; the original forms have no slots"
+            )
         if _checks.integer("--batch-size", self.batch_size) > MAX_BATCH_SIZE:
             raise ValueError(f"--batch-size must be at most {MAX_BATCH_SIZE}, got {self.batch_size}")
         if self.window is not None:
@@ -80,6 +96,15 @@ class Settings:
         _checks.probability("delta", self.delta)
         _precision.check(self.precision)
         self._privacy()
+
+    @property
+    def unit(self) -> str:
+        return "person" if self.group_by else "image"
+
+    @property
+    def price(self) -> Price | None:
+        """What the run will cost a record; None if it has no guarantee."""
+        return price_of(self._privacy())
 
     @property
     def batches_per_update(self) -> int:
@@ -103,7 +128,7 @@ class Settings:
             classes = len(classifier.labels)
             if self.balanced and not _default.balances(noise, records, classes):
                 terminal.warn(
-                    f"--balanced has no effect on {records} images in {classes} classes at this epsilon"
+                    f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
                 )
             return _default.build(
                 classifier.apply,
@@ -150,15 +175,22 @@ class Settings:
                 "correlation": privacy.correlation,
                 "seeded": privacy.insecure_seed is not None,
             }
-        limits = _NOT_COVERED + (("the images given as --fisher-images",) if self.fisher_images else ())
+        fisher = ("the images given as --fisher-images",) if self.fisher_images else ()
+        limits = _NOT_COVERED[self.unit] + _NEVER_COVERED + fisher
         return PrivacyRecord(
             epsilon=epsilon,
             delta=self.delta,
             adjacency="replace_one",
-            unit="image",
+            unit=self.unit,
             mechanism=mechanism,
             not_covered=limits if math.isfinite(epsilon) else ("everything: this run has no guarantee",),
         )
+
+
+def price_of(privacy: Privacy) -> Price | None:
+    if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier and privacy.insecure_seed is None:
+        return Price.of_sums(privacy.noise_multiplier)
+    return None
 
 
 def public_fisher(classifier: Classifier, folder: Path) -> Any:

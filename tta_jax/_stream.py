@@ -1,6 +1,7 @@
 """Passing a folder's records through an adapter, in batches of one fixed size."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -28,9 +29,9 @@ class Stream(NamedTuple):
     def of_images(self, records: Sequence[Record]) -> AdapterState:
         devices, step = LocalDevices(self.size), jax.jit(self.adapter.step)
         params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
-        paths = [record.paths[0] for record in records]
-        batches = _images.batches(paths, self.classifier, self.size, "Adapting", self.window)
-        for group, batch in zip(_images.cut(records, self.size, self.window), batches, strict=True):
+        groups = _images.cut(records, self.size, self.window)
+        batches = _images.read([_paths(group) for group in groups], self.classifier, self.size, "Adapting")
+        for group, batch in zip(groups, batches, strict=True):
             state, logits = step(
                 params, state, *devices.split((batch.pixels, batch.readable & self._admitted(group)))
             )
@@ -42,8 +43,7 @@ class Stream(NamedTuple):
         devices, add, finish = LocalDevices(chunk), jax.jit(by_person.add), jax.jit(by_person.finish)
         params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
         empty, groups = devices.copy(by_person.start(state)), _images.cut(people, self.size, self.window)
-        paths = ([path for person in group for path in person.paths] for group in groups)
-        reads = [part for some in paths for part in _images.cut(some, chunk)]
+        reads = [part for group in groups for part in _images.cut(_paths(group), chunk)]
         batches = _images.read(reads, self.classifier, chunk, "Adapting")
         for group in groups:
             pending, admitted = empty, self._admitted(group)
@@ -58,3 +58,7 @@ class Stream(NamedTuple):
 
     def _admitted(self, group: Sequence[Record]) -> np.ndarray:
         return np.array([record.admitted for record in group] + [False] * (self.size - len(group)))
+
+
+def _paths(records: Sequence[Record]) -> list[Path]:
+    return [path for record in records for path in record.paths]

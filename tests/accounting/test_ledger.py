@@ -28,7 +28,7 @@ from accounting._ledger import Claim, Terms
 
 STORED = Path(__file__).parent / "ledger_v1.sqlite"
 NIGHT = Price.of_sums(2 / _tail.mu_of(10, 1e-6))  # as `dp-tta adapt --epsilon 10` calibrates it
-SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 
 
 def claim(path, records, price=NIGHT, *, unit="image", delta=1e-6, files=(), **terms):

@@ -18,7 +18,7 @@ from flax import traverse_util
 from scipy import ndimage
 
 from _dp_io import checkpoints, files, terminal
-from dp_jax._gelu import gelu
+from dp_jax._layers import gelu
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._vit import ViT
 

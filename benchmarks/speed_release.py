@@ -31,7 +31,7 @@ def release(folder: str, glue: str, rows: int, cache: str = "") -> Runner:
     def mean_states() -> np.ndarray:
         encoder = model._encoder
         items = [item for text in texts[:64] if (item := encoder.prepare((text,)))]
-        states = _rows.states(encoder, items, (encoder.depth,))
+        states = _rows.states(encoder, items, (max(model._layers),))
         return np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])
 
     return Runner(lambda: model.release([{"text": text} for text in texts]), mean_states)

@@ -167,6 +167,7 @@ def training(model: str, ghost: bool) -> Runner:
 def encode(encoder: str, glue: str, rows: int, batch: int) -> Runner:
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     network = transformers.AutoModel.from_pretrained(encoder, add_pooling_layer=False).to(DEVICE)
+    del network.encoder.layer[-1]  # a frozen release does not read it either
     texts, means = inputs.sentences(glue, rows), np.zeros((rows, network.config.hidden_size), np.float32)
 
     @torch.inference_mode()

@@ -22,7 +22,7 @@ _LEAST_SIZE = 1024  # a smaller gradient is quicker whole
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Outer:
-    """The gradient `left[:, None] * values`. The largest entry of `left` is 1, so its norm cannot underflow."""
+    """The gradient `left[:, None] * values`. `left` peaks at 1, so its norm cannot underflow."""
 
     left: jax.Array
     values: jax.Array
@@ -120,8 +120,8 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
         operands = (
             product.invars[::-1] if flip and tuple(flip.params["permutation"]) == (1, 0) else product.invars
         )
-        (left_summed, right_summed), (batch, _) = product.params["dimension_numbers"]
-        free = [atom.aval.ndim - len(left_summed) for atom in operands]
+        (summed, _), (batch, _) = product.params["dimension_numbers"]
+        free = [atom.aval.ndim - len(summed) for atom in operands]
         if not batch and free == [1, 1] and tuple(atom.aval.size for atom in operands) == shape:
             return operands, _outer
     if scatter := maker(out, "scatter-add"):

@@ -1,7 +1,7 @@
 """Rényi divergences between every row of one set and every row of another, in float64 on the host.
 
 `renyi_divergence` pays for gradients and for accuracy in float32 with several series a term. Measurement
-needs neither, and its sizes vary, so NumPy is faster here and has nothing to compile.
+needs neither, and its sizes vary, so it uses NumPy, and compiles only for the largest tiles.
 
 Orders are given as `excess = order - 1`. A result has a row for each p and a column for each q, and holds
 D(p || q).
@@ -10,6 +10,8 @@ D(p || q).
 import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -19,6 +21,7 @@ from nvdp_jax._posterior import Posterior
 _STEP_TERMS = 2**15
 _TILE_SIDE = 512
 _TILE_WEIGHTS = 2**17
+_COMPILED_PAIRS = 2**17
 # Posteriors are rounded to float32, so this near a pole counts as on it, as in `renyi_divergence`.
 _POLE = 8 * float(np.finfo(np.float32).eps)
 # This many factors above `_POLE` share one logarithm without underflow.
@@ -80,7 +83,10 @@ class Rows:
         return max(found)
 
     def _gaussian(self, p: slice, q: slice, excess: float) -> np.ndarray:
-        return gaussian(self._mean[p], self._log_std[p], self._mean[q], self._log_std[q], excess).exact()
+        fields = self._mean[p], self._log_std[p], self._mean[q], self._log_std[q]
+        if len(fields[0]) * len(fields[2]) >= _COMPILED_PAIRS:
+            return _compiled_gaussian(*fields, excess)
+        return gaussian(*fields, excess).exact()
 
     def _squared_distances(self, these: slice, those: slice) -> np.ndarray:
         """Between means in units of the shared deviations, by a matrix product."""
@@ -140,6 +146,35 @@ def gaussian(
             total[rows] -= np.log(products).sum(axis=0) / excess
         total -= 2 * half_log_ratio
     return Terms(total / 2, infinite)
+
+
+def _compiled_gaussian(
+    mean_p: np.ndarray, log_std_p: np.ndarray, mean_q: np.ndarray, log_std_q: np.ndarray, excess: float
+) -> np.ndarray:
+    """The whole Gaussian part, several times as fast as `gaussian`. It is NaN where a term is infinite."""
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        total = jnp.asarray(2 * (log_std_q.sum(1, dtype=float) - log_std_p.sum(1, dtype=float)[:, None]))
+        for block in blocks(mean_p.shape[1], _FACTORS):
+            padding = ((0, block.start + _FACTORS - block.stop), (0, 0))
+            x, log_p, y, log_q = (
+                np.pad(field[:, block].T.astype(float, order="C"), padding)
+                for field in (mean_p, log_std_p, mean_q, log_std_q)
+            )
+            total = _add_terms(total, x, np.exp(2 * log_p), y, np.exp(-2 * log_q), excess)
+        return np.asarray(total) / 2
+
+
+@jax.jit
+def _add_terms(
+    total: jax.Array, x: jax.Array, variance: jax.Array, y: jax.Array, precision: jax.Array, excess: float
+) -> jax.Array:
+    """Adds the fractions over a common denominator, so that all features share one division and logarithm."""
+    above, below = jnp.zeros(()), jnp.ones(())
+    for feature in range(_FACTORS):
+        mixed = 1 + excess - excess * variance[feature, :, None] * precision[feature]
+        square = (x[feature, :, None] - y[feature]) ** 2 * precision[feature]
+        above, below = above * mixed + square * below, below * jnp.where(mixed > _POLE, mixed, jnp.nan)
+    return total + (1 + excess) * above / below - jnp.log(below) / excess
 
 
 @np.errstate(all="ignore")

@@ -8,8 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from dp_jax._layers import LayerNorm
 from nvdp_jax.encoders._inputs import Inputs
-from nvdp_jax.encoders._transformer import Network, layer_norm
+from nvdp_jax.encoders._transformer import Network
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,4 +58,4 @@ class Embedding(nn.Module):
             + nn.Embed(network.type_vocab_size, width, name="types")(types)
             + nn.Embed(network.max_position_embeddings, width, name="positions")(network.positions(ids))
         )
-        return layer_norm(network.layer_norm_eps, "norm")(x)
+        return LayerNorm(network.layer_norm_eps, name="norm")(x)

@@ -18,7 +18,6 @@ from nvdp_jax.encoders._transformer import Network
 
 __all__ = ["Batch", "Encoder", "Inputs", "Item", "Network"]
 
-_BUCKET_STEP = 16
 _TOKENS_PER_BATCH = 512
 
 
@@ -84,9 +83,12 @@ class Encoder:
             raise ValueError(f"{rows} rows of length {length} do not suit these items and this encoder")
         return self.reader.collate(items, np.arange(length) < lengths[:, None])
 
-    def bucket(self, length: int) -> int:
-        """The padded length for a row of this length: 16, 32, 48, 64, 96, 128, 192, ... or `max_tokens`."""
-        step = max(_BUCKET_STEP, (1 << (length - 1).bit_length()) // 4)
+    def bucket(self, length: int, least_step: int = 16) -> int:
+        """The padded length for a row of this length: 16, 32, 48, 64, 96, 128, 192, ... or `max_tokens`.
+
+        Smaller steps pad less, and need more programs compiled.
+        """
+        step = max(least_step, (1 << (length - 1).bit_length()) // 4)
         return min(-(-length // step) * step, self.max_tokens)
 
     def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[Batch]:
@@ -99,7 +101,7 @@ class Encoder:
         usable = {row: item for row, item in enumerate(items) if item is not None}
         buckets = defaultdict(list)
         for row, item in usable.items():
-            buckets[self.bucket(item.length)].append(row)
+            buckets[self.bucket(item.length, 16 if self.audio else 4)].append(row)
         plan = []
         for length, rows in buckets.items():
             size = devices.count * max(1, _TOKENS_PER_BATCH // length)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dp_jax._gelu import gelu
+from dp_jax._layers import LayerNorm, attention, gelu
 from nvdp_jax.encoders._inputs import Inputs
 
 
@@ -59,7 +59,7 @@ class Network:
         x: Any = self.embed(params, inputs)
         (x, total), _ = jax.lax.scan(step, (x, jnp.zeros_like(x)), (blocks, shares[:-1]))
         if self.pre_norm and self.num_hidden_layers in layers:
-            x = layer_norm(self.layer_norm_eps).apply({"params": params["final_norm"]}, x)
+            x = LayerNorm(self.layer_norm_eps).apply({"params": params["final_norm"]}, x)
         return jnp.where(inputs.mask[..., None], total + shares[-1] * x, 0)
 
     def up_to(self, params: Any, layers: tuple[int, ...]) -> Any:
@@ -69,10 +69,6 @@ class Network:
         return {**params, "blocks": jax.tree.map(lambda stacked: stacked[: max(layers)], params["blocks"])}
 
 
-def layer_norm(epsilon: float, name: str | None = None) -> nn.LayerNorm:
-    return nn.LayerNorm(epsilon=epsilon, use_fast_variance=False, name=name)
-
-
 class Block(nn.Module):
     network: Network
 
@@ -80,19 +76,19 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         network, width = self.network, self.network.hidden_size
 
-        def attention(x: jax.Array) -> jax.Array:
+        def attend(x: jax.Array) -> jax.Array:
             query, key, value = (
                 nn.Dense(width, name=name)(x).reshape(*x.shape[:2], network.num_attention_heads, -1)
                 for name in ("query", "key", "value")
             )
-            attended = nn.dot_product_attention(query, key, value, mask=mask[:, None, None, :])
+            attended = attention(query, key, value, mask=mask)
             return nn.Dense(width, name="attention_out")(attended.reshape(x.shape))
 
         def mlp(x: jax.Array) -> jax.Array:
             hidden = gelu(nn.Dense(network.intermediate_size, name="mlp_in")(x))
             return nn.Dense(width, name="mlp_out")(hidden)
 
-        for branch, name in ((attention, "attention_norm"), (mlp, "mlp_norm")):
-            norm = layer_norm(network.layer_norm_eps, name)
+        for branch, name in ((attend, "attention_norm"), (mlp, "mlp_norm")):
+            norm = LayerNorm(network.layer_norm_eps, name=name)
             x = x + branch(norm(x)) if network.pre_norm else norm(x + branch(x))
         return x

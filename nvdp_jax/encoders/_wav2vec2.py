@@ -8,9 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from dp_jax._layers import LayerNorm, gelu
 from nvdp_jax.encoders._inputs import Inputs
-from dp_jax._gelu import gelu
-from nvdp_jax.encoders._transformer import Network, layer_norm
+from nvdp_jax.encoders._transformer import Network
 
 _FEATURE_NORM_EPSILON = 1e-5  # PyTorch's default, which the feature extractor keeps whatever the config says
 
@@ -112,7 +112,7 @@ class Features(nn.Module):
         for index, (width, kernel, stride) in enumerate(sizes):
             x = Convolution(width, kernel, stride, network.conv_bias, name=f"conv_{index}")(x)
             if network.feat_extract_norm == "layer":
-                x = layer_norm(_FEATURE_NORM_EPSILON, f"norm_{index}")(x)
+                x = LayerNorm(_FEATURE_NORM_EPSILON, name=f"norm_{index}")(x)
             elif index == 0:
                 x = ChannelNorm(name="norm_0")(x, valid=(samples - kernel) // stride + 1)
             x = gelu(x)
@@ -150,9 +150,9 @@ class Embedding(nn.Module):
     def __call__(self, features: jax.Array, mask: jax.Array) -> jax.Array:
         """Features [B, T, C] and their mask [B, T] to [B, T, H]."""
         network = self.network
-        x = layer_norm(network.layer_norm_eps, "feature_norm")(features)
+        x = LayerNorm(network.layer_norm_eps, name="feature_norm")(features)
         x = nn.Dense(network.hidden_size, name="projection")(x)
         x = jnp.where(mask[..., None], x, 0)  # what the convolution finds past the end of an unpadded clip
         taps, groups = network.num_conv_pos_embeddings, network.num_conv_pos_embedding_groups
         x = x + Positions(taps, groups, name="positions")(x)
-        return x if network.pre_norm else layer_norm(network.layer_norm_eps, "norm")(x)
+        return x if network.pre_norm else LayerNorm(network.layer_norm_eps, name="norm")(x)

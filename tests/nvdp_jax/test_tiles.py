@@ -97,3 +97,16 @@ def test_shared_deviations_take_a_product_that_survives_a_large_offset(monkeypat
     found = _tiles.Rows(Posterior(mean, np.broadcast_to(log_std, mean.shape))).larger(slice(4), slice(4), 1)
     for i, j in itertools.combinations(range(4), 2):
         assert found[i, j] == pytest.approx(np.sum(((mean[i] - mean[j]) / np.exp(log_std)) ** 2), rel=1e-12)
+
+
+@pytest.mark.parametrize("excess", [1e-4, 0.1, 1.0])
+def test_large_tiles_are_compiled_and_give_what_small_ones_do(monkeypatch, excess):
+    mean, log_std = np.random.default_rng(0).normal(size=(2, 12, 1, 21)).astype(np.float32)
+    log_std /= 8
+    mean[0, 0, 0], mean[1, 0, 20], log_std[2:6, 0, 3] = np.nan, np.inf, [np.inf, -np.inf, np.nan, 5.0]
+    rows = _tiles.Rows(Posterior(mean, log_std))
+    expected = rows.larger(slice(9), slice(12), excess)
+    assert 0 < np.isinf(expected).mean() < 1
+    monkeypatch.setattr(_tiles, "_COMPILED_PAIRS", 1)
+    monkeypatch.delattr(_tiles, "gaussian")
+    np.testing.assert_allclose(rows.larger(slice(9), slice(12), excess), expected, rtol=1e-9, atol=1e-9)

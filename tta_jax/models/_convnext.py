@@ -5,9 +5,39 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tta_jax.models._layers import Activation, Dense, LayerNorm, Patches
+from dp_jax._layers import Activation, LayerNorm
+from tta_jax.models._products import Dense, Patches
 
 _INNER_EPSILON = 1e-6
+
+
+def _convolved(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layouts, x.shape[-1])
+
+
+@jax.custom_vjp
+@jax.jit
+def _by_shifts(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`_convolved` as shifted products, since XLA's grouped convolution is thirty times slower on a CPU."""
+    padded = jnp.pad(x, ((0, 0), (3, 3), (3, 3), (0, 0)))
+    rows, columns = (range(max(0, 4 - side), min(7, 3 + side)) for side in x.shape[1:3])
+
+    def add_row(i: jax.Array, total: jax.Array) -> jax.Array:
+        return total + sum(
+            jax.lax.dynamic_slice(padded, (0, i, j, 0), x.shape) * kernel[i, j] for j in columns
+        )
+
+    return jax.lax.fori_loop(rows.start, rows.stop, add_row, jnp.zeros_like(x))
+
+
+def _by_shifts_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    x, kernel = saved
+    (of_kernel,) = jax.vjp(lambda kernel: _by_shifts.fun(x, kernel), kernel)[1](cotangent)
+    return _by_shifts(cotangent, kernel[::-1, ::-1]), of_kernel
+
+
+_by_shifts.defvjp(lambda x, kernel: (_by_shifts(x, kernel), (x, kernel)), _by_shifts_backward)
 
 
 class Depthwise(nn.Module):
@@ -15,13 +45,9 @@ class Depthwise(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        _, height, width, channels = x.shape
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (7, 7, 1, channels))
-        bias = self.param("bias", nn.initializers.zeros, (channels,))
-        # Shifted products, because XLA's grouped convolution is many times slower on a CPU.
-        padded = jnp.pad(x, ((0, 0), (3, 3), (3, 3), (0, 0)))
-        taps = [(i, j) for i in range(7) for j in range(7) if abs(i - 3) < height and abs(j - 3) < width]
-        return sum((padded[:, i : i + height, j : j + width] * kernel[i, j] for i, j in taps), bias)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (7, 7, 1, x.shape[-1]))
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return (_by_shifts if jax.default_backend() == "cpu" else _convolved)(x, kernel) + bias
 
 
 class Block(nn.Module):

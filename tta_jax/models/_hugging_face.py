@@ -6,9 +6,8 @@ from typing import Any
 import jax
 from PIL import Image
 
+from dp_jax._layers import Activation, gelu
 from tta_jax.models import _layout
-from dp_jax._gelu import gelu
-from tta_jax.models._layers import Activation
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._layout import Blueprint, Stored
 from tta_jax.models._preprocessing import Preprocessing, pair

@@ -8,8 +8,8 @@ from typing import Any
 import flax.linen as nn
 from PIL import Image
 
+from dp_jax._layers import gelu
 from tta_jax.models import _layout
-from dp_jax._gelu import gelu
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._layout import Blueprint, Layout, Stored
 from tta_jax.models._preprocessing import Preprocessing, pair

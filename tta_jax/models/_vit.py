@@ -5,8 +5,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tta_jax.models import _layers
-from tta_jax.models._layers import Activation, Dense, LayerNorm, Patches
+from dp_jax._layers import Activation, LayerNorm, attention
+from tta_jax.models._products import Dense, Patches, attention_of_one
 
 
 class Block(nn.Module):
@@ -28,9 +28,9 @@ class Block(nn.Module):
         )
         layer = self.get_variable("params", "qkv")
         if last:
-            y = _layers.attention_of_one(query, y, layer["kernel"], layer.get("bias"))
+            y = attention_of_one(query, y, layer["kernel"], layer.get("bias"))
         else:
-            y = _layers.attention(query, key, value, layer["kernel"].dtype)
+            y = attention(query, key, value, dtype=layer["kernel"].dtype)
         x += Dense(width, name="attention_out")(y.reshape(x.shape))
 
         y = LayerNorm(self.norm_epsilon, name="mlp_norm")(x)

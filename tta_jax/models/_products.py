@@ -1,32 +1,10 @@
-"""The layers of both architectures, written for speed when most weights are frozen."""
+"""The image models' matrix products, written for speed when the matrices are frozen."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-
-Activation = Callable[[jax.Array], jax.Array]
-
-
-def _spread(values: jax.Array, like: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Broadcasts without axes of length 1, which make XLA's sums on a CPU over ten times slower."""
-    return jax.lax.broadcast_in_dim(values, like.shape, axes)
-
-
-class LayerNorm(nn.Module):
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        rows = x.reshape(-1, x.shape[-1])
-        rows -= _spread(rows.mean(axis=1), rows, (0,))
-        rows *= _spread(jax.lax.rsqrt(jnp.mean(rows**2, axis=1) + self.epsilon), rows, (0,))
-        return (rows * _spread(scale, rows, (1,)) + _spread(bias, rows, (1,))).reshape(x.shape)
 
 
 def _narrow_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -75,27 +53,8 @@ class Patches(nn.Module):
         return x @ kernel.reshape(-1, self.width) + self.param("bias", nn.initializers.zeros, (self.width,))
 
 
-def attention(query: jax.Array, key: jax.Array, value: jax.Array, dtype: Any) -> jax.Array:
-    """Softmax attention on [B, T, heads, D]."""
-    if jax.default_backend() != "cpu":
-        return jax.nn.dot_product_attention(*(x.astype(dtype) for x in (query, key, value))).astype(
-            query.dtype
-        )
-    batch, tokens, heads, width = query.shape
-    query, key, value = (
-        x.swapaxes(1, 2).reshape(batch * heads, x.shape[1], width)
-        for x in (query / math.sqrt(width), key, value)
-    )
-    scores = query @ key.mT
-    weights = jnp.exp(scores - _spread(jax.lax.stop_gradient(scores).max(axis=2), scores, (0, 1)))
-    # Normalising after the product spares the backward pass its sums over all pairs of tokens.
-    mixed = weights @ value
-    mixed /= _spread(weights.sum(axis=2), mixed, (0, 1))
-    return mixed.reshape(batch, heads, tokens, width).swapaxes(1, 2)
-
-
 def attention_of_one(query: jax.Array, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """`attention` for one query [B, 1, heads, D] over tokens x[B, T, W], given their joint QKV layer.
+    """Attention for one query [B, 1, heads, D] over tokens x[B, T, W], given their joint QKV layer.
 
     The layer is applied to the query and to the mixed tokens, so no token's key or value is computed.
     """

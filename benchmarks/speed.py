@@ -11,6 +11,7 @@ import typer
 from _dp_io import files, terminal
 
 import choices
+import resuming
 import speed_races
 import speed_timing
 from speed_races import Race, Target

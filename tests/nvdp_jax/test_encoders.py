@@ -104,7 +104,7 @@ def test_encoding_skips_none_and_shapes_depend_on_a_rows_own_length_alone(tmp_pa
     first, last = encoder.encode([pair, None, long, pair], (2,))
     assert (first.rows, first.mask.shape, last.rows, last.mask.shape) == ([0, 3], (42, 12), [2], (21, 24))
     np.testing.assert_allclose(first.states[1, first.mask[1]], expected[3][2], atol=1e-5)
-    assert first.second.sum(axis=1).tolist() == [5, 5] + [0] * 30
+    assert first.second.sum(axis=1).tolist() == [5, 5] + [0] * 40
 
 
 def test_buckets_are_few_and_capped():

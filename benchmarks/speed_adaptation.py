@@ -20,8 +20,6 @@ from tta_jax.models._vit import ViT
 import speed_inputs as inputs
 from speed_timing import Runner
 
-jax.config.update("jax_default_matmul_precision", "highest")  # as PyTorch has it for float32
-
 
 def products(precision: str) -> Runner:
     rows, inner, columns = inputs.PRODUCT
@@ -36,12 +34,11 @@ def products(precision: str) -> Runner:
 
 
 def _vit_flops(vit: ViT, tokens: int) -> float:
-    """What one image's Tent gradient needs. No weight has a gradient, and the last block has one query."""
+    """What one image's Tent gradient needs. No weight has a gradient, and the last block is spared."""
     width = vit.width
-    dense = 2 * 2 * width * (2 * width + 2 * vit.hidden)  # for each query, forwards and backwards
+    dense = 2 * 2 * width * (4 * width + 2 * vit.hidden)  # for each token, forwards and backwards
     attention = 3 * 2 * 2 * width * tokens
-    queries, keys_and_values = (vit.depth - 1) * tokens + 1, vit.depth * tokens * 2 * 2 * width * 2 * width
-    return queries * (dense + attention) + keys_and_values + 2 * tokens * width * 3 * vit.patch**2
+    return ((vit.depth - 1) * tokens + 1) * (dense + attention) + 2 * (tokens - 1) * width * 3 * vit.patch**2
 
 
 def _stepping(adapter: Any, classifier: Any, precision: str, batch: int, steps: int = 1) -> Runner:

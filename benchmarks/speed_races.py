@@ -168,7 +168,7 @@ def noise(_: Options) -> Iterator[Race]:
 
 
 def release(options: Options) -> Iterator[Race]:
-    for (name, encoder), rows in zip(ENCODERS.items(), (8000, 2000), strict=True):
+    for (name, encoder), rows in zip(ENCODERS.items(), (4000, 1500), strict=True):
         place = _release_model(options, name)
         peer = {"encoder": encoder, "glue": place["glue"], "rows": rows}
         contestants = [

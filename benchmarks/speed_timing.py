@@ -18,6 +18,11 @@ import numpy as np
 from _dp_io import terminal
 
 _LEAST_SECONDS = 0.5  # a quicker step is repeated
+_ENVIRONMENT = {
+    "JAX_COMPILATION_CACHE_DIR": "",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # as PyTorch has it for float32
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
 class Runner(NamedTuple):
@@ -86,12 +91,13 @@ _COMPILING: list[tuple[float, float]] = []
 
 
 def _device() -> tuple[str, str]:
+    os.environ |= _ENVIRONMENT
     first = importlib.import_module("jax").devices()[0]
     return first.platform, first.device_kind
 
 
 def _start(index: int, contestant: Contestant) -> tuple[Any, ...]:
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_COMPILATION_CACHE_DIR": ""}
+    os.environ |= _ENVIRONMENT
     module, _, name = contestant.builder.rpartition(".")
     build = getattr(importlib.import_module(module), name)
     if (jax := sys.modules.get("jax")) and not _RUNNERS:

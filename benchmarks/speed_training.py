@@ -15,8 +15,6 @@ from dp_jax import _keys, _noise
 import speed_inputs as inputs
 from speed_timing import Runner
 
-jax.config.update("jax_default_matmul_precision", "highest")  # as PyTorch has it for float32
-
 
 def _loss(weights: dict[str, jax.Array], example: tuple[jax.Array, jax.Array]) -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint test-pretrained
+.PHONY: install demo test lint docs test-pretrained test-install
 
 install: $(VENV)/.has-demo
 
@@ -16,6 +16,12 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
+
+test-install:
+	tests/install.sh $(PYTHON)
 
 # In an environment of its own, because transformers holds back some of our dependencies.
 test-pretrained:

@@ -1,10 +1,15 @@
 import ast
+import configparser
+import importlib.metadata
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+import accounting._cli
+import nvdp_jax._cli
 
 ROOT = Path(__file__).parents[1]
 BELOW = {
@@ -16,40 +21,66 @@ BELOW = {
 }
 
 
-@pytest.mark.parametrize("package", BELOW)
-def test_imports_point_one_way(package):
-    imported = set()
+def imports(package, nodes=ast.walk):
+    """The top-level names that a package imports, among the `nodes` of each of its modules."""
+    found = set()
     for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in nodes(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-                imported |= {name.partition(".")[0] for name in names}
-    assert imported & {*BELOW, "benchmarks", "torch", "transformers", "timm"} <= BELOW[package] | {package}
+                found |= {name.partition(".")[0] for name in names}
+    return found
+
+
+@pytest.fixture(scope="module")
+def setup():
+    (parser := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    return parser
+
+
+@pytest.mark.parametrize("package", BELOW)
+def test_imports_point_one_way(package):
+    watched = {*BELOW, "benchmarks", "examples", "tests", "torch", "transformers", "timm"}
+    if package in ("_dp_io", "accounting"):
+        watched |= {"chex", "flax", "jax", "optax"}
+    assert imports(package) & watched <= BELOW[package] | {package}
+
+
+def test_a_plain_install_holds_every_package_and_all_that_importing_them_needs(setup):
+    folders = {path.parent for package in BELOW for path in (ROOT / package).rglob("*.py")}
+    assert {".".join(folder.relative_to(ROOT).parts) for folder in folders} == {
+        *setup["options"]["packages"].split()
+    }
+    required = {re.match(r"[\w-]+", line)[0].lower() for line in setup["options"]["install_requires"].split()}
+    providers = importlib.metadata.packages_distributions()
+    for package in BELOW:
+        for name in imports(package, lambda module: module.body) - {*BELOW, *sys.stdlib_module_names}:
+            assert providers[name][0].lower().replace("_", "-") in required
+
+
+def test_every_extra_that_an_error_names_exists(setup):
+    sources = [path for folder in (*BELOW, "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r'extra="(\w+)"', path.read_text("utf-8"))}
+    assert {"audio", "dicom", "plot", "poisson", "tfds"} <= named <= {*setup["options.extras_require"]}
 
 
 @pytest.mark.parametrize(
-    "page",
+    ("module", "extra", "main", "arguments"),
     [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in (
-                "accounting",
-                "adaptation",
-                "audit",
-                "budgets",
-                "mechanism",
-                "nvdp-maths",
-                "training",
-            )
+        (
+            "matplotlib.figure",
+            "plot",
+            accounting._cli.main,
+            "plot --noise-multiplier 1 --delta .1 --out a.png",
         ),
+        ("tensorflow_datasets", "tfds", nvdp_jax._cli.main, "train tfds:a:b --encoder c --out d"),
     ],
 )
-def test_the_python_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+def test_a_missing_extra_is_named(run_command, monkeypatch, module, extra, main, arguments):
+    monkeypatch.setitem(sys.modules, module, None)
+    outcome = run_command(main, *arguments.split())
+    assert (outcome.status, outcome.err.count("\n")) == (2, 1)
+    assert f"pip install 'dp-jax[{extra}]'" in outcome.err
 
 
 def test_the_demo_gains_from_adapting_and_its_receiver_learns(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Installs the last commit as a wheel and from a git URL, and runs both main jobs from another folder.
+# Usage: tests/install.sh PYTHON...    Set UV to uv's path to install the dependencies faster.
+set -euo pipefail
+unset PYTHONPATH
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+url="git+file://$root@$(git -C "$root" rev-parse HEAD)"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export JAX_COMPILATION_CACHE_DIR="$scratch/programs"
+
+run_jobs() (
+    cd "$(mktemp -d "$scratch/work.XXXX")"
+    mkdir -p photos/cat
+    cp "$root"/tests/tta_jax/golden/*.png photos/cat
+    cp -r "$root"/tests/tta_jax/golden/hf_vit "$root"/tests/nvdp_jax/data/{bert,reviews.csv} .
+    "$bin/python" -c "from tta_jax import _class_folders as c; assert len(c.imagenet_wnids()) == 1000"
+    "$bin/dp-tta" adapt photos --model hf_vit --epsilon 10 --out adapted --ledger spent.sqlite --budget 20
+    "$bin/dp-tta" evaluate photos --model adapted
+    "$bin/nvdp" train reviews.csv --encoder bert --release-epsilon 8 --epochs 1 --out model
+    "$bin/nvdp" release reviews.csv --model model --out release.safetensors
+    "$bin/nvdp" predict release.safetensors --model model/receiver --predictions labels.csv
+    test "$(wc -l < labels.csv)" -eq 9
+
+    # Following the advice of the error for a missing extra must mend it.
+    plot=("$bin/dp-account" plot --noise-multiplier 1 --delta 1e-6 --out curve.png)
+    if "${plot[@]}" 2> error; then exit 1; fi
+    grep -F "pip install 'dp-jax[plot]'" error
+    "$bin/pip" install --quiet --no-compile 'dp-jax[plot]'
+    "${plot[@]}"
+)
+
+for python in "${@:-python3}"; do
+    rm -rf "$scratch/venv" "$scratch/dist"
+    "$python" -m venv "$scratch/venv"
+    bin="$scratch/venv/bin"
+    "$bin/pip" wheel --quiet --no-deps --no-cache-dir --wheel-dir "$scratch/dist" "$url"
+
+    if [ -n "${UV:-}" ]; then
+        "$UV" pip install --quiet --python "$bin/python" "$scratch"/dist/*.whl
+    fi
+    "$bin/pip" install --quiet "$scratch"/dist/*.whl
+    run_jobs
+    echo "PASSED: the wheel on $("$bin/python" --version)"
+
+    "$bin/pip" uninstall --quiet --yes dp-jax matplotlib
+    "$bin/pip" install --quiet --no-cache-dir "$url"
+    run_jobs
+    echo "PASSED: the git URL on $("$bin/python" --version)"
+done

@@ -1,6 +1,8 @@
 """Images as cameras, editors and scanners save them, against the plain PNG that shows the same."""
 
+import json
 import os
+import shutil
 import struct
 import sys
 import zlib
@@ -199,6 +201,23 @@ def test_dicom_without_its_extra_stops_the_run(run_command, monkeypatch, golden,
     outcome = run_command(main, "predict", photos, *options)
     assert (outcome.status, (tmp_path / "p.csv").exists()) == (2, False)
     assert "pip install 'dp-jax[dicom]'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"image_std": [0.5, 0, 0.5]}, "positive scale and deviation"),
+        ({"image_mean": float("nan")}, "finite mean"),
+        ({"rescale_factor": None}, "positive scale"),
+        ({"size": 10**6}, "from 1 to 4096 pixels"),
+        ({"resample": 9}, "9 is not a valid Resampling"),
+    ],
+)
+def test_damaged_preprocessing_is_blamed_on_the_model_and_not_on_each_image(golden, tmp_path, changes, cause):
+    path = shutil.copytree(golden / "hf_convnext", tmp_path / "odd") / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+    with pytest.raises(ValueError, match=f"odd: .*{cause}"):
+        tta_jax.load_classifier(path.parent)
 
 
 def test_a_class_folder_may_store_its_accents_apart(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 MAX_PIXELS = 120_000_000
+_MAX_SIDE = 4096  # of a model's input
 MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigabytes
 
 
@@ -26,6 +27,12 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if {np.size(self.mean), np.size(self.std)} - {1, self.channels}:
             raise ValueError(f"its preprocessing's mean and deviation do not fit {self.channels} channels")
+        divisors = np.array([self.rescale, *np.ravel(self.std)], float)
+        if not (np.isfinite([*divisors, *np.ravel(self.mean)]).all() and (divisors > 0).all()):
+            raise ValueError("its preprocessing needs a finite mean, and a positive scale and deviation")
+        if not all(0 < side <= _MAX_SIDE for side in (*self.shape, *pair(self.resize))):
+            raise ValueError(f"its preprocessing's sizes must be from 1 to {_MAX_SIDE} pixels")
+        Image.Resampling(self.resample)
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """One image as float32[height, width, channels]. It never depends on other images."""

@@ -3,7 +3,6 @@
 import functools
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -19,10 +18,12 @@ import tta_jax._cli
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = {"dp-account": accounting._cli, "dp-tta": tta_jax._cli, "nvdp": nvdp_jax._cli}
-ONLY_PARSED = re.compile(r".*-benchmarks|performance|nvdp-paper")  # their commands take long on any model
+# These pages' commands take long on any model, or are those of the README.
+ONLY_PARSED = re.compile(r".*-benchmarks|performance|nvdp-paper|adaptation")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TINY = {
     "google/vit-base-patch16-224": ROOT / "tests/tta_jax/golden/hf_vit",
-    "sentence-transformers/all-MiniLM-L6-v2": ROOT / "tests/nvdp_jax/data/bert",
+    MINILM: ROOT / "tests/nvdp_jax/data/bert",
 }
 
 
@@ -36,7 +37,9 @@ def commands(page):
 
 
 def pages(having):
-    return pytest.mark.parametrize("page", [page for page in PAGES if having(page)], ids=lambda page: page.stem)
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if having(page)], ids=lambda page: page.stem
+    )
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +50,18 @@ def trained():
 
 @pytest.fixture(autouse=True)
 def _files(_workplace, monkeypatch, trained):
+    train = nvdp_jax.train
+
     def train_once(data, **options):
-        key = frozenset((name, repr(value)) for name, value in options.items() if value)
+        key = tuple(options.get(name) for name in ("encoder", "release_epsilon", "train_epsilon"))
         if key not in trained:
-            trained[key] = nvdp_jax.train(data, **options)
+            trained[key] = train(data, **options | {"epochs": 1})
         return trained[key]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: str(TINY[name]))
-    monkeypatch.setattr(nvdp_jax._cli, "train", train_once)
+    for module in (nvdp_jax, nvdp_jax._cli):
+        monkeypatch.setattr(module, "train", train_once)
+    monkeypatch.setattr(nvdp_jax._fitting, "_STEPS", 2)
     rng = np.random.default_rng(0)
     for folder in ("photos", "new-photos", "labelled-photos", "scans"):
         for name in ("cat", "hound"):
@@ -76,7 +83,7 @@ def test_the_python_examples_run(page):
 @pages(commands)
 def test_the_commands_run(run_command, page):
     if page.stem == "budgets":  # it starts from the model of another page
-        shutil.copytree("model_v1_cap", "model")
+        nvdp_jax.train("train.tsv", encoder=MINILM, release_epsilon=8).save("model")
     for program, name, *arguments in commands(page):
         if ONLY_PARSED.fullmatch(page.stem):
             typer.main.get_command(PROGRAMS[program].app).commands[name].make_context(name, arguments)

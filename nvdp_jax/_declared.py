@@ -28,7 +28,7 @@ def task(classes: Sequence[str] | None, score_range: Sequence[float] | None, nam
         low, high = ends
         declared = Scores(low, high, (low + high) / 2, (high - low) / 12**0.5)  # as for uniform scores
     else:
-        labels = {_table.composed(str(label).strip()) for label in (() if classes is None else classes)}
+        labels = {_table.spelled(str(label)) for label in (() if classes is None else classes)}
         if isinstance(classes, str) or len(labels) < 2 or "" in labels:
             raise ValueError(f"give --class once for each of two or more classes, got {classes!r}")
         declared = Classes(tuple(sorted(labels)))

@@ -24,9 +24,7 @@ def usual_column(table: _table.Table) -> str:
 
 def read(table: _table.Table, column: str, task: Task) -> list[Any]:
     """Each row's class or score, or None. A cell is read without regard to the other rows."""
-    return [
-        task.parse(cell and _table.composed(cell)) for cell in table.cells(column, option="--label-column")
-    ]
+    return [task.parse(cell) for cell in table.cells(column, option="--label-column")]
 
 
 def known(
@@ -56,7 +54,7 @@ def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Ta
     """The task called `name`. By default it is regression if most of the distinct labels are fractions."""
     if name not in (None, Classes.name, Scores.name):
         raise ValueError(f"task must be {Classes.name} or {Scores.name}; got {name!r}")
-    labels = [_table.composed(cell) for cell in cells if cell is not None]
+    labels = [cell for cell in cells if cell is not None]
     distinct = set(labels)
     if name is None and 2 * sum(bool(_FRACTION.fullmatch(label)) for label in distinct) >= len(distinct) > 1:
         name = Scores.name

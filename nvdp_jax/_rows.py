@@ -51,7 +51,7 @@ def columns(
 def prepare(table: _table.Table, encoder: Encoder, names: Sequence[str]) -> list[Item | None]:
     """Each row's item; None if it is unusable. A clip's path is relative to the table's folder."""
     if encoder.audio:
-        paths = table.cells(names[0], option="--audio-column")
+        paths = table.paths(names[0], option="--audio-column")
         cells = [None if path is None else (str(table.folder / path),) for path in paths]
         return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
     return [encoder.prepare(row) if row else None for row in table.texts(names)]

@@ -56,7 +56,11 @@ class Table:
         self._columns, self._source = columns, rows
 
     def cells(self, column: str, *, option: str) -> list[str | None]:
-        """A column's cells without surrounding spaces; None where one is empty or missing."""
+        """A column's cells, `spelled` one way; None where one is empty or missing."""
+        return [cell and spelled(cell) for cell in self.paths(column, option=option)]
+
+    def paths(self, column: str, *, option: str) -> list[str | None]:
+        """As `cells`, but with accents left as they are, since a file system may tell the forms apart."""
         if not self.has(column):
             raise ValueError(f"{self.name} has no column {column!r}; {self._choices(option)}")
         if any(self._columns.count(name) > 1 for name in self._columns if _folded(name) == _folded(column)):
@@ -68,7 +72,7 @@ class Table:
         if isinstance(columns, str) or not 1 <= len(columns) <= 2:
             raise ValueError(f"give a list of one text column, or two for pairs; got {columns!r}")
         cells = [self.cells(column, option="--text-column") for column in columns]
-        return [None if None in row else tuple(map(composed, row)) for row in zip(*cells, strict=True)]
+        return [None if None in row else row for row in zip(*cells, strict=True)]
 
     def first_of(self, choices: Sequence[tuple[str, ...]], described: str, *, option: str) -> tuple[str, ...]:
         """The first of `choices` whose columns are all here."""
@@ -105,9 +109,9 @@ def read(data: Data) -> Table:
     return Table("the data", rows, has_header=False)
 
 
-def composed(text: str) -> str:
-    """A text or label with its accents joined to their letters, which macOS often stores apart."""
-    return unicodedata.normalize("NFC", text)
+def spelled(text: str) -> str:
+    """Without surrounding spaces, and with accents composed: macOS often stores them apart."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def warn_of_gaps(values: Sequence[object], consequence: str) -> None:

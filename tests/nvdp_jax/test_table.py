@@ -30,7 +30,7 @@ def cells(table, column="text"):
         ("a.csv", 'text,label\nNA,01\n"""so"", é",1.0\n'),
         ("a.CSV", '\ufeff\r\n Text ,LABEL,\r\nNA, 01 \r\n\r\n"""so"", é",1.0,,\r\n\r\n'),
         ("a.csv", 'label;text\r01;NA\r1.0;"""so"", é"'),
-        ("a.csv", 'text, label\nNA, 01\n """so"", é", 1.0'),
+        ("a.csv", 'text, label\nNA, 01\n """so"", e\u0301", 1.0'),
         ("a.csv", '"Best" of May\ntext,label\nNA,01\n"""so"", é",1.0\n'),
         ("a.csv", 'Films, May\n\ntext,label\nNA,01\n"""so"", é",1.0\n'),
         ("a.csv", 'sep=;\r\nFilms, May;;\r\nid, old;text;label\r\n1;NA;01\r\n2;"""so"", é";1.0'),
@@ -163,12 +163,9 @@ def test_a_single_column_keeps_unquoted_commas_and_may_have_a_title(read, capsys
     assert "is line 2; what is above is skipped" in capsys.readouterr().err
 
 
-def test_accents_stored_apart_are_joined_except_in_a_path(read):
-    table = read("a.csv", '"Cafe\u0301\nname",n\r\ne\u0301,1\r\né,1\r\nb,2\r\nb,2\r\n')
-    assert cells(table, "café name")[:2] == ["e\u0301", "é"]
-    assert table.texts(["café name"])[:2] == [("é",), ("é",)]
-    task = _labels.task_of(cells(table, "café name"), column="", name=None)
-    assert (task.labels, _labels.read(table, "café name", task)) == (("b", "é"), list("éébb"))
+def test_a_header_may_be_wrapped_and_a_path_keeps_its_accents_apart(read):
+    table = read("a.csv", '"Audio\nfile",n\r\ne\u0301.wav,1\r\n')
+    assert table.paths("audio file", option="") == ["e\u0301.wav"]
 
 
 def test_rows_are_named_in_runs(capsys):

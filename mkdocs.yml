@@ -28,6 +28,7 @@ nav:
   - Benchmarks:
       - Adaptation: adaptation-benchmarks.md
       - Releases: nvdp-benchmarks.md
+      - Speed: performance.md
       - Other libraries: comparison.md
   - Development:
       - Architecture: architecture.md

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accounting
-from _dp_io import ids
+from _dp_io import ids, ledger
 from accounting import _tail
 from accounting._cli import main
 from accounting._cost import Cost, Price
@@ -151,6 +151,17 @@ def test_a_mix_is_never_below_the_tight_composition(path):
     assert tight <= spent(path) < tight + 0.2
 
 
+def test_delta_that_is_used_up_is_not_there_for_the_gaussian_curve(path):
+    claim(path, ["a"], pure(1, 9e-7), budget=11.1).charge()
+    assert claim(path, ["a", "b"], skip_spent=True).admitted == [False, True]
+
+
+def test_starting_a_ledger_never_replaces_one_that_appeared_meanwhile(path):
+    with ledger.started(path, ledger.Settings("image", 10, 1e-6)):
+        claim(path, ["a"], budget=10).charge()
+    assert spent(path, "a") == pytest.approx(10)
+
+
 def test_ids_that_only_look_different_are_one():
     same = [
         "José Ruiz/1.png",
@@ -235,16 +246,16 @@ def race(path, barrier, results):
             barrier.wait()
             made = claim(path.with_name(str(turn)), [str(i) for i in range(2000)], budget=10)
             barrier.wait()
-            results.put((turn, bool(made.charge())))
-        except ValueError as error:
-            results.put((turn, "cannot afford" not in str(error) and str(error)))
+            results.put((turn, made.charge() and "won"))
+        except Exception as error:
+            results.put((turn, "lost" if "cannot afford" in str(error) else repr(error)))
 
 
 def test_two_processes_cannot_both_spend_the_last_of_a_budget(path):
     # A new interpreter, since forking one that runs JAX is unsafe. The two also race to start each ledger.
 
     done = subprocess.run([sys.executable, __file__, path], capture_output=True, check=True)
-    assert json.loads(done.stdout) == [[turn, won] for turn in range(8) for won in (False, True)]
+    assert json.loads(done.stdout) == [[turn, end] for turn in range(8) for end in ("lost", "won")]
     for turn in range(8):
         assert len(accounting.ledger_state(path.with_name(str(turn)))["runs"]) == 1
 

@@ -72,7 +72,9 @@ def described(state: Mapping[str, Any], record: str | None) -> str:
     most, runs, units = terminal.rounded_up(state["epsilon"]), state["runs"], PLURAL[state["unit"]]
     lines = [f"Budget: epsilon {state['budget']:g}, delta {state['delta']:g}, per {state['unit']}."]
     if record is None:
-        lines.append(f"Charged: {state['records']} {units}. The most that one has spent is epsilon {most}.")
+        lines.append(
+            f"{units.title()} charged: {state['records']}. The most one has spent is epsilon {most}."
+        )
         for band in state["spent"]:
             amount = f"up to {band['up_to']:g}" if band["up_to"] <= state["budget"] else "over the budget"
             lines.append(f"  {amount}: {band['records']}")
@@ -81,7 +83,7 @@ def described(state: Mapping[str, Any], record: str | None) -> str:
     lines.append(f"Runs: {len(runs)}" + f", of which the last {_RUNS_SHOWN} are" * (len(runs) > _RUNS_SHOWN))
     lines += [
         f"  {run['time']}  {run['command']}  {run['run_id']}  "
-        f"epsilon {terminal.rounded_up(run['epsilon'])} on {run['records']} {units}"
+        f"epsilon {terminal.rounded_up(run['epsilon'])}  {units}: {run['records']}"
         for run in runs[-_RUNS_SHOWN:]
     ]
     return "\n".join(lines)

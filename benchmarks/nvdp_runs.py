@@ -1,9 +1,7 @@
 """What the NVDP benchmarks share: results kept for resuming, and one pass of a frozen encoder."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 

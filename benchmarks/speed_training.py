@@ -82,5 +82,5 @@ def optax_contrib(model: str) -> Runner:
 
 def noise(size: int, secure: bool) -> Runner:
     key = _keys.fresh_key() if secure else jax.random.key(0)
-    draw = jax.jit(lambda key: _noise.normal(key, size)[1] if secure else jax.random.normal(key, size))
+    draw = jax.jit(lambda key: _noise.normal(key, size)[1] if secure else jax.random.normal(key, (size,)))
     return Runner(lambda: draw(key).block_until_ready())

@@ -51,9 +51,9 @@ def attention(
     An accelerator multiplies in `dtype`, if one is given.
     """
     if jax.default_backend() != "cpu":
-        narrow = (x.astype(dtype or x.dtype) for x in (query, key, value))
+        q, k, v = (x.astype(dtype or x.dtype) for x in (query, key, value))
         keep = None if mask is None else mask[:, None, None, :]
-        return jax.nn.dot_product_attention(*narrow, mask=keep).astype(query.dtype)
+        return jax.nn.dot_product_attention(q, k, v, mask=keep).astype(query.dtype)
     batch, tokens, heads, width = query.shape
     query, key, value = (
         x.swapaxes(1, 2).reshape(batch * heads, x.shape[1], width)

@@ -55,7 +55,7 @@ def normal_from_words(
         return turn + 1, jnp.where(turn == 0, spare, first_spare), jnp.where(turn == 0, first, refined)
 
     spare, pairs = jax.eval_shape(words, turn := jnp.uint32(0))
-    start = turn, jnp.zeros_like(spare), jnp.zeros(pairs.shape[1:], jnp.float32)
+    start: tuple[jax.Array, ...] = turn, jnp.zeros_like(spare), jnp.zeros(pairs.shape[1:], jnp.float32)
     _, spare, signed = jax.lax.while_loop(lambda state: (state[0] < 2) & coarse(state[2]).any(), read, start)
     return spare, jnp.sign(signed) * ndtri(jnp.abs(signed) / 2)
 

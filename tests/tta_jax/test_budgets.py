@@ -137,6 +137,8 @@ def test_a_parent_may_be_on_the_hub_and_passes_on_its_limits(adapt, streams, mon
 
     Path("cache").mkdir()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    tta_jax.load_classifier("clinic/adapted")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: "cache")  # offline from here
     privacy = adapt("out", "--epsilon", 10, model="clinic/adapted").json["privacy"]
     assert privacy["epsilon"] == together(10, 10)
     assert {*json.loads((OLD / "privacy.json").read_text())["not_covered"]} <= {*privacy["not_covered"]}

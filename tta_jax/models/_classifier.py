@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from _dp_io import checkpoints, files
+from _dp_io import checkpoints, files, privacy
 from tta_jax.models import _hugging_face, _layout, _precision, _timm
 from tta_jax.models._layout import Blueprint
 
@@ -83,7 +83,8 @@ def load_classifier(id_or_dir: str | Path) -> Classifier:
     folder = checkpoints.locate(id_or_dir, [_CONFIG, _PREPROCESSOR])
     with _naming(id_or_dir):
         blueprint = _read_blueprint(folder)
-    folder = checkpoints.locate(id_or_dir, [_CONFIG, _PREPROCESSOR, checkpoints.WEIGHTS])
+    # Weights are never cached without their privacy record, which an offline adaptation must find.
+    folder = checkpoints.locate(id_or_dir, [_CONFIG, _PREPROCESSOR, checkpoints.WEIGHTS, privacy.FILE_NAME])
     with _naming(id_or_dir):
         return Classifier(blueprint, folder)
 

@@ -32,7 +32,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.width))
-        transposed = self.get_variable("params", "transposed")
+        transposed: jax.Array | None = self.get_variable("params", "transposed")
         y = x @ kernel if transposed is None else _frozen_product(x, kernel, transposed)
         return y + self.param("bias", nn.initializers.zeros, (self.width,)) if self.use_bias else y
 

@@ -26,7 +26,7 @@ class Block(nn.Module):
         query, key, value = jnp.split(
             qkv.reshape(*x.shape[:2], 3 * self.heads, width // self.heads), 3, axis=2
         )
-        layer = self.get_variable("params", "qkv")
+        layer: dict[str, jax.Array] = self.get_variable("params", "qkv")
         if last:
             y = attention_of_one(query, y, layer["kernel"], layer.get("bias"))
         else:

@@ -1,5 +1,6 @@
 """Finding a model on disk or on the Hugging Face Hub, and reading and writing its tensors."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,16 @@ def locate(id_or_dir: str | Path, names: Sequence[str]) -> Path:
         ) from error
 
 
-def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def surely_lacks(id_or_dir: str | Path, name: str) -> bool:
+    """For a file that `locate` did not bring: False if the Hub has never said that the model lacks it."""
+    if Path(id_or_dir).is_dir():
+        return True
+    with contextlib.suppress(Exception):  # the cache remembers the answer, if there is one
+        huggingface_hub.hf_hub_download(str(id_or_dir), name)
+    return not isinstance(huggingface_hub.try_to_load_from_cache(str(id_or_dir), name), str | None)
+
+
+def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """A safetensors file's tensors and metadata, naming the file if it is missing or damaged."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing or is not a file (only safetensors files are read)")
@@ -49,7 +59,7 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         raise ValueError(f"the header of {path} is over the limit of {MAX_HEADER_BYTES:,} bytes")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            names = file.keys()
+            names = [] if metadata_only else file.keys()
             tensors, metadata = {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from error

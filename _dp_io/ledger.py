@@ -24,7 +24,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE settings (unit TEXT, budget REAL, delta REAL);
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY, run_id TEXT, time TEXT, command TEXT, records INTEGER,
-    summed INTEGER, mu_squared REAL, epsilon REAL, delta REAL
+    summed INTEGER, mu_squared REAL, epsilon REAL, delta REAL, id_column TEXT
 );
 CREATE TABLE histories (number INTEGER PRIMARY KEY, uses TEXT, mu_squared REAL, epsilon REAL, delta REAL);
 CREATE TABLE records (id TEXT PRIMARY KEY, history INTEGER) WITHOUT ROWID;
@@ -51,6 +51,7 @@ class Run(NamedTuple):
     records: int
     summed: bool
     price: Figures
+    id_column: str | None
 
 
 class History(NamedTuple):
@@ -75,10 +76,11 @@ class Book:
 
     def runs(self) -> dict[int, Run]:
         rows = self._run("SELECT * FROM runs ORDER BY number")
-        return {row[0]: Run._make((*row[1:5], bool(row[5]), row[6:])) for row in rows}
+        return {row[0]: Run._make((*row[1:5], bool(row[5]), row[6:9], row[9])) for row in rows}
 
     def add_run(self, run: Run) -> int:
-        return self._insert("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", *run[:-1], *run.price)
+        values = (*run[:5], *run.price, run.id_column)
+        return self._insert("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *values)
 
     def history(self, number: int) -> History:
         """Number 0 is that of a record that has spent nothing."""

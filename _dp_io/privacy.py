@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
-
 from _dp_io import files, formats, terminal
 
 FILE_NAME = "privacy.json"
@@ -123,7 +121,9 @@ def find(path: Path) -> tuple[PrivacyRecord, str]:
         return PrivacyRecord.from_dict(_of_release(path), source=path), "release"
     file = path / FILE_NAME if path.is_dir() else path
     if not file.is_file():
-        raise FileNotFoundError(f"{path} has no {FILE_NAME}, so it comes with no guarantee")
+        raise FileNotFoundError(
+            f"{path} has no {FILE_NAME}, so it states no guarantee; for a receiver, give its model's folder"
+        )
     record = PrivacyRecord.from_dict(files.read_json(file), source=path)
     if "method" in record.mechanism:
         return record, "adapted"
@@ -131,10 +131,11 @@ def find(path: Path) -> tuple[PrivacyRecord, str]:
 
 
 def _of_release(path: Path) -> dict[str, Any]:
+    from _dp_io import checkpoints  # it brings the Hub's client, which would slow every `dp-account`
+
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            stored = (file.metadata() or {})["privacy"]
-    except (safetensors.SafetensorError, KeyError) as error:
+        stored = checkpoints.read_tensors(path, metadata_only=True)[1]["privacy"]
+    except (ValueError, KeyError) as error:
         raise ValueError(
             f"{path} holds no privacy record; give a model's folder or a whole release. "
             "Predictions, reports and ledgers are not private"

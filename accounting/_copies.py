@@ -12,7 +12,7 @@ class Sighting(NamedTuple):
     """What a run's files show."""
 
     new: list[tuple[str, str]]  # (digest, id) pairs that the ledger lacks
-    copies: list[tuple[str, str]]  # (id, the other record's id)
+    copies: list[tuple[str, list[str]]]  # an id, and the other ids that have one of its files
 
 
 def account(id_: str, aliases: Mapping[str, str]) -> str:
@@ -35,19 +35,25 @@ def find(book: ledger.Book, files: Sequence[tuple[str, str]]) -> Sighting:
     for digest, id_ in files:
         if id_ not in (known := owners[digest]):
             if known and account(id_, aliases) not in (account(other, aliases) for other in known):
-                found.copies.append((id_, known[0]))
+                found.copies.append((id_, list(known)))
             known.append(id_)
             found.new.append((digest, id_))
     return found
 
 
-def join(book: ledger.Book, pairs: Sequence[tuple[str, str]]) -> None:
-    """Gives each pair of ids one budget, from which all that either has spent is gone."""
+def join(book: ledger.Book, copies: Sequence[tuple[str, list[str]]]) -> None:
+    """Gives each id and the owner of its file one budget, from which all that either has spent is gone."""
     aliases, runs = book.aliases(), book.runs()
-    for pair in pairs:
-        new, old = (account(id_, aliases) for id_ in pair)
-        if new == old:
+    # A file that several records share says nothing of which one this is, so the others speak first.
+    for id_, others in sorted(copies, key=lambda copy: len(copy[1])):
+        new, (old, *rivals) = account(id_, aliases), sorted({account(other, aliases) for other in others})
+        if new in (old, *rivals):
             continue
+        if rivals:
+            raise ValueError(
+                f"a file of {id_!r} is known under both {old!r} and {rivals[0]!r}, so `--copies same` cannot "
+                "tell which it is; restore its name or remove it"
+            )
         numbers = book.history_numbers([new, old])
         if new in numbers:
             # Adding the two totals would be too little for a run that held both.

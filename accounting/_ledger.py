@@ -5,15 +5,17 @@ import dataclasses
 import datetime
 import os
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from _dp_io import ids, ledger, terminal
+from _dp_io.privacy import PrivacyRecord
 from accounting import _checks, _copies
 from accounting._cost import Cost, Price
 
 _DELTA = 1e-6  # of a ledger whose first run has none
+_NOT_COVERED = "that the run took place, since a copied file can stop one; and how copies were settled"
 PLURAL = {"person": "people", "image": "images", "row": "rows"}
 
 
@@ -71,11 +73,12 @@ class Claim:
         delta: float,
         records: Sequence[str | None],
         files: Iterable[tuple[str, Path]] = (),
+        id_column: str | None = None,
     ) -> None:
         """`records` has a canonical id for each use, or None if there is none. `files` are (id, path)."""
         assert terms.ledger is not None
         self._terms, self._path, self._command = terms, Path(terms.ledger), command
-        self._unit, self._price = unit, price
+        self._unit, self._price, self._id_column = unit, price, id_column
         if new := not os.path.lexists(self._path):
             if terms.budget is None:
                 raise FileNotFoundError(f"the ledger {self._path} does not exist; give --budget to start it")
@@ -84,12 +87,15 @@ class Claim:
         self._records = [id_ for id_ in records if id_ is not None]
         with ledger.started(self._path, settings) if new else ledger.opened(self._path, write=True) as book:
             self._settle(book)
-            cohorts, aliases = self._cohorts(book), book.aliases()
+            aliases = book.aliases()
+            if unit == "person":
+                self._records = _one_name_each(self._records, aliases)
+            cohorts = self._cohorts(book)
             spent = {account for cohort in cohorts if not cohort.affordable for account in cohort.accounts}
             if spent and not terms.skip_spent:
                 raise ValueError(
                     f"{self._overspending(book, cohorts)}. Add --skip-spent to go on without them, or raise "
-                    f"the budget with `dp-account ledger {self._path} --set-budget`"
+                    f"the budget with `dp-account ledger {self._path}` and --set-budget or --set-delta"
                 )
             if spent:
                 terminal.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
@@ -97,8 +103,9 @@ class Claim:
             self._met = {run for cohort in cohorts if cohort.affordable for run in cohort.history.uses}
         if new:
             terminal.warn(f"started a new ledger, {self._path}, in which nothing has been spent")
-        self.admitted = [id_ is not None and _copies.account(id_, aliases) not in spent for id_ in records]
         self._records = [id_ for id_ in self._records if _copies.account(id_, aliases) not in spent]
+        admitted = set(self._records)
+        self.admitted = [id_ in admitted for id_ in records]
 
     def holds(self, run_ids: Collection[str | None]) -> bool:
         """Whether all these runs were charged to this ledger."""
@@ -107,6 +114,12 @@ class Claim:
     def overlaps(self, run_ids: Collection[str | None]) -> bool:
         """Whether one of these runs was charged for a record that is now admitted."""
         return any(self._held.get(run_id or "") in self._met for run_id in run_ids)
+
+    def charged(self, record: PrivacyRecord) -> PrivacyRecord:
+        """Charges, and returns the run's `record` with its id and the ledger's own limit."""
+        return dataclasses.replace(
+            record, run_id=self.charge(), not_covered=(*record.not_covered, _NOT_COVERED)
+        )
 
     def charge(self) -> str:
         """Checks again and charges the admitted records, in one transaction. Returns the run's random id."""
@@ -120,7 +133,9 @@ class Claim:
                     "Nothing was written or charged; run again with --skip-spent"
                 )
             size, price = sum(len(cohort.accounts) for cohort in cohorts), self._price
-            run = book.add_run(ledger.Run(run_id, time, self._command, size, price.summed, price.once))
+            run = book.add_run(
+                ledger.Run(run_id, time, self._command, size, price.summed, price.once, self._id_column)
+            )
             for cohort in cohorts:
                 uses = cohort.history.uses | {run: cohort.uses}
                 book.set_history(cohort.accounts, ledger.History(uses, cohort.after))
@@ -130,11 +145,17 @@ class Claim:
     def _settle(self, book: ledger.Book) -> list[tuple[str, str]]:
         """Checks the ledger's terms and deals with copies. Returns the files that are new to it."""
         self._check_settings(book.settings())
+        columns = {run.id_column for run in book.runs().values()} - {None, self._id_column}
+        if self._id_column and columns:
+            raise ValueError(
+                f"the ledger {self._path} knows each {self._unit} by the column {columns.pop()!r}, not "
+                f"{self._id_column!r}; other ids would start every budget afresh. Use the old name"
+            )
         new, copies = _copies.find(book, self._files)
         if copies and self._terms.copies is None:
             raise ValueError(
                 f"a file of {copies[0][0]!r} is a copy of one that the ledger {self._path} or this run has "
-                f"under {copies[0][1]!r} ({len(copies)} such in all). Remove it or restore its name; or add "
+                f"under {copies[0][1][0]!r} ({len(copies)} in all). Remove it or restore its name; or add "
                 f"`--copies same` if they are one {self._unit} with one budget, or `--copies distinct` if not"
             )
         if self._terms.copies == "same":
@@ -187,6 +208,15 @@ class Claim:
             f"{repeated} would reach {_described(over[0].after, settings.delta)}, and the budget in "
             f"{self._path} is {settings.budget:g}"
         )
+
+
+def _one_name_each(people: Sequence[str], aliases: Mapping[str, str]) -> list[str]:
+    """A person under two names would fill two slots, which the run's own guarantee does not cover."""
+    first: dict[str, str] = {}
+    for name in people:
+        if (other := first.setdefault(_copies.account(name, aliases), name)) != name:
+            terminal.warn(f"{name!r} is the same person as {other!r} and adds nothing; give both one name")
+    return [name for name in people if first[_copies.account(name, aliases)] == name]
 
 
 def _described(cost: Cost, delta: float) -> str:

@@ -15,6 +15,7 @@ import dp_jax
 import tta_jax
 from tta_jax import _images, _parameters
 from tta_jax._settings import METHODS, Settings
+from tta_jax.models import _precision
 from tta_jax.models._vit import ViT
 
 import speed_inputs as inputs
@@ -42,7 +43,7 @@ def _vit_flops(vit: ViT, tokens: int) -> float:
 
 
 def _stepping(adapter: Any, classifier: Any, precision: str, batch: int, steps: int = 1) -> Runner:
-    params, images = classifier.params_in(precision), jnp.asarray(inputs.images(batch))
+    params, images = _precision.cast(classifier.params, precision), jnp.asarray(inputs.images(batch))
     states, step = [adapter.init(params)], jax.jit(adapter.step)
 
     def run() -> None:

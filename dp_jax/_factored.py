@@ -57,7 +57,10 @@ def factored(gradient: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]) -> Cal
     """Wraps one example's `(params, example) -> (gradient, aux)`; some leaves come back as `Factored`."""
 
     def wrapped(params: PyTree, example: PyTree) -> tuple[PyTree, PyTree]:
-        closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(params, example)
+        try:
+            closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(params, example)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
+            return gradient(params, example)
         jaxpr = _opened(closed.jaxpr)
         makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
         count = len(jax.tree.leaves(shapes[0]))
@@ -115,6 +118,8 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
     shape = out.aval.shape
     if len(shape) != 2 or math.prod(shape) < _LEAST_SIZE or out.aval.dtype != jnp.float32:
         return _whole(out)
+    if any(out.aval.sharding.spec):  # split over explicit mesh axes
+        return _whole(out)
     flip = maker(out, "transpose")
     if product := maker(flip.invars[0] if flip else out, "dot_general"):
         operands = (
@@ -129,7 +134,7 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
         zeros, numbers = maker(start, "broadcast_in_dim"), scatter.params["dimension_numbers"]
         from_zero = zeros and isinstance(zeros.invars[0], core.Literal) and zeros.invars[0].val == 0
         by_rows = numbers == jax.lax.ScatterDimensionNumbers((values.aval.ndim - 1,), (0,), (0,))
-        if from_zero and by_rows and values.aval.shape[-1] == shape[1] and index.aval.size < shape[0]:
+        if from_zero and by_rows and values.aval.shape[-1] == shape[1] and 0 < index.aval.size < shape[0]:
             clips = scatter.params["mode"] == jax.lax.GatherScatterMode.CLIP
             return [index, values], lambda index, values: _rows(index, values, shape[0], clips)
     return _whole(out)
@@ -142,7 +147,8 @@ def _outer(left: jax.Array, right: jax.Array) -> Outer:
 
 
 def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> Rows:
-    index = index.ravel().clip(0, count - 1) if clips else index.ravel()
+    index = index.ravel().astype(jnp.int32) if index.dtype.itemsize < 4 else index.ravel()  # to hold `count`
+    index = index.clip(0, count - 1) if clips else index
     first = jnp.argmax(index[:, None] == index, axis=1)  # of the tokens that share a row
     merged = jax.ops.segment_sum(values.reshape(index.size, -1), first, index.size)
     return Rows(index, jnp.where(((index >= 0) & (index < count))[:, None], merged, 0), count)

@@ -19,7 +19,7 @@ _PAIR_BITS = 60
 def normal(key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """Returns the next key and float32[size] standard normal draws. Neither reveals `key`."""
     chunks = max(1, -(-size // (_DRAWS_PER_BLOCK * _CHUNK_BLOCKS)))
-    blocks = -(-size // (_DRAWS_PER_BLOCK * chunks))
+    blocks = max(1, -(-size // (_DRAWS_PER_BLOCK * chunks)))
 
     def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         def words(turn: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from _dp_io import terminal
+
 _HEADER_WITHIN = 20  # lines
 _NO_SEPARATOR = "\ud800"  # decoded UTF-8 never holds it
 
@@ -53,6 +55,13 @@ class Delimited:
             # With cells too few or too many, nothing says which cell is the text.
             aligned = len(record) >= named and not _filled(record[len(names) :])
             rows.append(dict(zip(names, record, strict=False)) if aligned else {})
+        if len(names) > 1 and (
+            swallowing := [row for row, cells in enumerate(rows) if _holds_rows(cells, header)]
+        ):
+            terminal.warn(
+                f"a quoted cell in row {swallowing[0]} of {self._path} holds lines that look like rows "
+                f"({len(swallowing)} such in all). If its quotes are stray, those rows count as part of it"
+            )
         return rows
 
     def _first_line(self) -> Header:
@@ -93,6 +102,12 @@ class Delimited:
                     "close the quotes around a text, and double the quotes inside it"
                 ) from error
         return records
+
+
+def _holds_rows(row: dict[str, str], header: Header) -> bool:
+    """Whether every line of a row that has several could be a row by itself."""
+    lines = header.separator.join(row.values()).splitlines()
+    return len(lines) > 1 and all(line.count(header.separator) == len(header.cells) - 1 for line in lines)
 
 
 def _filled(cells: Sequence[str]) -> int:

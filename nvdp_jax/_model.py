@@ -126,7 +126,12 @@ class Model:
         if ledger is not None and isinstance(sender, PooledSender):
             cost = cost.plus(sender.network.mechanism.cost())
         kept, claim = owners.admit(
-            table, columns, audio=self._encoder.audio, cost=cost, delta=sender.record().delta
+            table,
+            columns,
+            labels=(label_column or self.label_column),
+            audio=self._encoder.audio,
+            cost=cost,
+            delta=sender.record().delta,
         )
 
         items = _only(kept, self._items(table, columns))
@@ -138,7 +143,7 @@ class Model:
             seed = None if insecure_seed is None else insecure_seed + 1
             labels, privacy = noise.draw(_only(kept, true), insecure_seed=seed), noise.added_to(privacy, rows)
         if claim:
-            privacy = dataclasses.replace(privacy, run_id=claim.charge())
+            privacy = claim.charged(privacy)
         return Release(
             sample=sample, privacy=privacy, model_id=self.model_id, labels=labels, _label_noise=noise
         )

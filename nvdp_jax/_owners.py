@@ -36,11 +36,21 @@ class Owners:
             raise ValueError("--id-column needs a --ledger; ids never go into a release")
 
     def admit(
-        self, table: _table.Table, columns: Sequence[str], *, audio: bool, cost: Cost, delta: float
+        self,
+        table: _table.Table,
+        columns: Sequence[str],
+        *,
+        labels: str | None = None,
+        audio: bool,
+        cost: Cost,
+        delta: float,
     ) -> tuple[list[bool], Claim | None]:
         """Which rows may be released, and the claim to charge. `cost` is that of one row or one person."""
         if self.group_by is None and self.terms.ledger is None:
             return [True] * len(table.rows), None
+        column = self.group_by or self.id_column
+        if column and labels and _folded(column) == _folded(labels):
+            raise ValueError(f"the column '{column}' holds the labels, but an id must be public")
         clips = _clips(table, columns[0]) if audio else []
         names = self._names(table, () if audio else table.texts(columns), clips)
         _table.warn_of_gaps(names, f"have no id, {_FATE}")
@@ -62,6 +72,7 @@ class Owners:
             price=Price(cost),
             delta=delta,
             records=records,
+            id_column=_folded(column or "path"),
             files=((name, clip) for name, clip in zip(names, clips, strict=False) if name and clip),
         )
         admitted = dict(zip(records, claim.admitted, strict=True))
@@ -84,6 +95,10 @@ class Owners:
         if any(texts) and all(cell in text for cell, text in zip(cells, texts, strict=True) if text):
             raise ValueError(f"{option} names the texts themselves, but an id must be public")
         return [(cell and ids.canonical(cell)) or None for cell in cells]
+
+
+def _folded(column: str) -> str:
+    return ids.canonical(column).casefold()
 
 
 def _clips(table: _table.Table, column: str) -> list[Path | None]:

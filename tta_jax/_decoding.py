@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from tta_jax import _dicom
 from tta_jax.models._classifier import Classifier
@@ -22,17 +22,19 @@ SUFFIXES = _dicom.SUFFIXES.union(*_FORMATS.values())
 
 
 def read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
-    """The preprocessed pixels, or why there are none. Several threads call it at once.
-
-    A missing extra raises, since it is no fault of the record.
-    """
-    if dicom := path.suffix.lower() in _dicom.SUFFIXES:
-        _dicom.require_extra()
+    """The preprocessed pixels, or why there are none. Several threads call it at once."""
+    dicom = path.suffix.lower() in _dicom.SUFFIXES
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ValueError("it does not exist or is not a file")
         # Pillow goes by content, and for some other formats it would start another program.
-        with _dicom.read(path) if dicom else Image.open(path, formats=tuple(_FORMATS)) as image:
+        # Given a path, it maps an uncompressed TIFF into memory, and then turns it wrongly.
+        with (
+            path.open("rb") as file,
+            _dicom.read(path) if dicom else Image.open(file, formats=tuple(_FORMATS)) as image,
+        ):
             return classifier.preprocess(image)
+    except UnidentifiedImageError:
+        return ValueError("it is not an image in a supported format")
     except Exception as error:  # decoders raise many types, and one bad record must not end a private run
         return error

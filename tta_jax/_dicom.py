@@ -23,6 +23,8 @@ def read(path: Path) -> Image.Image:
     header = pydicom.dcmread(path, stop_before_pixels=True)
     if "Rows" not in header:
         raise ValueError("this DICOM file holds no image")
+    for element in [element for element in header if element.is_empty]:  # scanners leave blanks
+        del header[element.tag]
     check_size(header.Rows, header.Columns)
     stored = pydicom.pixels.pixel_array(path, index=0)  # colours come as RGB
     if header.PhotometricInterpretation == "PALETTE COLOR":

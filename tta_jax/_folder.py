@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from _dp_io import figures, files, privacy, terminal
 from accounting import _chain
@@ -13,10 +13,12 @@ from tta_jax._predictions import Prediction
 from tta_jax._records import Record
 from tta_jax._settings import Settings
 from tta_jax._stream import Stream
+from tta_jax.models import _precision
 from tta_jax.models._classifier import load_classifier
 
 
-class Adaptation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Adaptation:
     """What `adapt_folder` did. `predictions` are in stream order, and are not private."""
 
     privacy: dict[str, Any]
@@ -54,6 +56,8 @@ def adapt_folder(
         if path is not None:
             files.require_new(Path(path))
     privacy.require_apart(out, predictions, report, ledger)
+    if Path(model, privacy.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
+        privacy.require_apart(Path(model), predictions, report, ledger)
     if report is not None:
         figures.require_possible(Path(report))
     paths = _images.find(folder)
@@ -78,7 +82,7 @@ def adapt_folder(
     stream = Stream(
         adapter,
         classifier,
-        classifier.params_in(chosen.precision),
+        _precision.cast(classifier.params, chosen.precision),
         size,
         chosen.batches_per_update,
         lambda batch, logits: online.extend(
@@ -89,7 +93,7 @@ def adapt_folder(
         _images.shuffled(records, chosen.insecure_seed)
     )
 
-    record = dataclasses.replace(chosen.record(adapter), run_id=claim.charge() if claim else None)
+    record = claim.charged(chosen.record(adapter)) if claim else chosen.record(adapter)
     record = _chain.composed(parent, record, new_records=new_records) if parent else record
     with files.staged(out) as draft:
         classifier.save(adapter.merge(classifier.params, state), draft)
@@ -122,6 +126,10 @@ def _admit(records: list[Record], terms: Terms, chosen: Settings) -> tuple[list[
         records=[record.id for record in records],
         files=((record.id, path) for record in records for path in record.paths),
     )
+    if not any(claim.admitted):
+        raise ValueError(
+            "no record can afford this run, and adapting to none would only add noise to the model"
+        )
     return [record._replace(admitted=may) for record, may in zip(records, claim.admitted, strict=True)], claim
 
 

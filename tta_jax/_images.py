@@ -1,6 +1,7 @@
 """Folders of images, read as batches of one fixed shape."""
 
 import collections
+import heapq
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from _dp_io import ids, terminal
 from dp_jax._host_random import HostRandom
 from dp_jax._local_devices import LocalDevices
-from tta_jax import _decoding
+from tta_jax import _decoding, _dicom
 from tta_jax.models._classifier import Classifier
 
 T = TypeVar("T")
@@ -34,26 +35,42 @@ def find(folder: Path) -> list[Path]:
         raise FileNotFoundError(
             f"{folder} is not a folder of images" if folder.exists() else f"{folder} does not exist"
         )
-    paths, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
-        # A folder that links reach twice is read once: twice would be a second use of its records.
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths += [Path(parent, name) for name in names if _is_image(name)]
+    paths, others = [], collections.Counter[str]()
+    for path in _files(folder):
+        if (suffix := path.suffix.lower()) in _decoding.SUFFIXES:
+            paths.append(path)
+        else:
+            others[suffix or "no extension"] += 1
+    if any(path.suffix.lower() in _dicom.SUFFIXES for path in paths):
+        _dicom.require_extra()
+    if paths and others:
+        kinds = ", ".join(f"{suffix}: {count}" for suffix, count in others.most_common(5))
+        terminal.warn(f"files in {folder} that are not named as images are left out ({kinds})")
     if not paths:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(_decoding.SUFFIXES))})")
     return sorted(paths)
 
 
+def _files(top: Path) -> Iterator[Path]:
+    """Those that are not hidden. Reading a folder twice would use its records twice, so each is read once.
+
+    Links are followed last, and the widest first, so that a link takes no part of another person's folder.
+    """
+    seen, waiting = set(), [(0, top)]
+    while waiting:
+        for parent, folders, names in os.walk(heapq.heappop(waiting)[1], onerror=_raise):
+            if (real := Path(parent).resolve()) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            for link in (path for name in folders if (path := Path(parent, name)).is_symlink()):
+                heapq.heappush(waiting, (len(link.resolve().parts), link))
+            yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
 def _raise(error: OSError) -> None:
     raise error
-
-
-def _is_image(name: str) -> bool:
-    return not name.startswith(".") and Path(name).suffix.lower() in _decoding.SUFFIXES
 
 
 def shuffled(records: Sequence[T], insecure_seed: int | None) -> list[T]:

@@ -13,6 +13,11 @@ def read(model: str | Path, unit: str) -> PrivacyRecord | None:
     """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
     folder = checkpoints.locate(model, [privacy.FILE_NAME])
     if not os.path.lexists(folder / privacy.FILE_NAME):
+        if not checkpoints.surely_lacks(model, privacy.FILE_NAME):
+            terminal.warn(
+                f"the Hub cannot be asked whether {model} has a {privacy.FILE_NAME}; if it was itself "
+                "adapted, the epsilon reported here leaves that out"
+            )
         return None
     parent = PrivacyRecord.read(folder)
     if parent.private:

@@ -10,6 +10,7 @@ import numpy as np
 from _dp_io import files
 from dp_jax._local_devices import LocalDevices
 from tta_jax import _images, _objectives
+from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier, load_classifier
 
 
@@ -34,7 +35,7 @@ def from_logits(
 def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precision: str) -> list[Prediction]:
     _images.require_readable(paths, classifier, folder)
     apply, size, devices = jax.jit(classifier.apply), _images.microbatch_size(classifier), LocalDevices()
-    params = devices.copy(classifier.params_in(precision))
+    params = devices.copy(_precision.cast(classifier.params, precision))
     return [
         prediction
         for batch in _images.batches(paths, classifier, size, "Predicting")

@@ -349,3 +349,15 @@ if __name__ == "__main__":
     for _ in range(2):
         context.Process(target=race, args=shared).start()
     print(json.dumps(sorted(shared[2].get(timeout=600) for _ in range(16))))
+
+
+def test_a_file_that_several_records_share_joins_none_of_them(path, tmp_path):
+    blank, own = tmp_path / "blank", tmp_path / "own"
+    for file in (blank, own):
+        file.write_text(file.name)
+    files = [("alice", blank), ("bob", blank), ("bob", own)]
+    claim(path, ["alice", "bob", "bob"], pure(1), files=files, budget=9, copies="distinct").charge()
+    with pytest.raises(ValueError, match="both 'alice' and 'bob'"):
+        claim(path, ["robert"], pure(1), files=[("robert", blank)], copies="same")
+    claim(path, ["robert"], pure(1), files=[("robert", blank), ("robert", own)], copies="same").charge()
+    assert [spent(path, name) for name in ("alice", "bob", "robert")] == [1, 3, 3]

@@ -85,3 +85,25 @@ def test_no_scale_of_the_two_factors_escapes_the_clip_norm():
             assert norm <= 0.5, (left, right)
             if 1 <= left * right <= 1e6 and max(left, right) < 1e38:
                 assert norm > 0.499, (left, right)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "mode"), [("uint8", 256, "fill"), ("uint8", 300, "clip"), ("int8", 130, "fill")]
+)
+def test_tokens_of_a_narrow_type_reach_their_rows(dtype, rows, mode):
+    def loss(weights, tokens):
+        return jnp.sin(jnp.take(weights["table"], tokens, axis=0, mode=mode)).sum()
+
+    weights, tokens = {"table": RNG.normal(size=(rows, 8)).astype("f")}, np.array([[1, 127, 1, 90]], dtype)
+    ours = jax.jit(dp_jax.clipped_grad(loss, CLIP))(weights, tokens).total
+    np.testing.assert_allclose(ours["table"], plainly(loss, weights, tokens, [True])["table"], atol=1e-6)
+
+
+def test_a_table_may_be_split_over_devices_and_an_eager_loss_may_read_values():
+    loss, mesh = loss_of(bag), jax.make_mesh((4,), ("model",))
+    expected = plainly(loss, WEIGHTS, TOKENS[:2], [True, True])["table"]
+    eager = dp_jax.clipped_grad(lambda *both: int(jnp.ones(1).sum()) * loss(*both), CLIP)
+    np.testing.assert_allclose(eager(WEIGHTS, TOKENS[:2]).total["table"], expected, atol=2e-6)
+    table = jax.device_put(WEIGHTS["table"], jax.NamedSharding(mesh, PartitionSpec(None, "model")))
+    split = jax.jit(dp_jax.clipped_grad(loss, CLIP))({"table": table}, TOKENS[:2])
+    np.testing.assert_allclose(split.total["table"], expected, atol=2e-6)

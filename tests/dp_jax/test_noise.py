@@ -79,3 +79,7 @@ def test_snap_rounds_to_the_nearest_grid_point(deviation, grid):
     values = jnp.array([-0.4, 0.4, 0.6, -1000.7]) * grid
     snapped = jax.jit(_noise.snap, static_argnums=1)(values, deviation)
     assert np.asarray(snapped).tobytes() == (np.array([0, 0, 1, -1001], np.float32) * grid).tobytes()
+
+
+def test_an_empty_draw_still_moves_the_key_on():
+    np.testing.assert_array_equal(_noise.normal(KEY, 0)[0], chacha20(KEY, np.zeros(3, "<u4"), 1)[:8, 0])

@@ -194,3 +194,21 @@ def test_a_clip_is_known_by_its_path_and_a_renamed_one_stops_the_release():
     with pytest.raises(ValueError, match=r"'c\.wav' is a copy .* under 'a\.wav'"):
         admit("c.wav")
     assert admit("c.wav", "b.wav", copies="same") == [False, True]
+
+
+def test_another_column_of_ids_cannot_start_budgets_afresh(cap):
+    rows = [{**row, "visit": f"v{index}"} for index, row in enumerate(notes("a", "b"))]
+    cap.release(rows, ledger="ledger", budget=60, id_column="who")
+    with pytest.raises(ValueError, match="by the column 'who', not 'visit'"):
+        cap.release(rows, ledger="ledger", id_column="visit")
+    with pytest.raises(ValueError, match="holds the labels"):
+        cap.release(rows, group_by="Label")
+    cap.release(rows, ledger="ledger", id_column="WHO")
+    assert spent() == 60
+
+
+@pytest.mark.parametrize(("middle", "warned"), [("p2,great\np3,height 5", True), ("and more", False)])
+def test_rows_that_two_stray_quotes_swallow_are_pointed_out(capsys, middle, warned):
+    Path("notes.csv").write_text(f'who,sentence\np1,"he said\n{middle}"\np4,dull\n')
+    assert len(_table.read("notes.csv").rows) == 2
+    assert ("look like rows" in capsys.readouterr().err) == warned

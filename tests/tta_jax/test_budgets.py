@@ -84,8 +84,35 @@ def test_a_growing_folder_is_charged_once_and_the_output_shows_nothing_of_it(ada
 
     (photos / "new.png").rename(photos / "cat" / "newer.png")
     assert "--copies same" in adapt("third", "--epsilon", 10, *LEDGER, "--skip-spent").err
-    adapt("third", "--epsilon", 10, *LEDGER, "--skip-spent", "--copies", "same")
-    assert (len(streams), admitted(streams[-1])) == (3, [])
+    quiet = adapt("third", "--epsilon", 10, *LEDGER, "--skip-spent", "--copies", "same")
+    assert (quiet.status, len(streams), "no record can afford" in quiet.err) == (2, 2, True)
+
+
+def test_a_person_under_two_names_fills_one_slot(adapt, streams, photos):
+    shutil.copytree(photos / "cat", photos / "cat (copy)")
+    (photos / "hound" / "new").mkdir()
+    (photos / "hound" / "1.png").rename(photos / "hound" / "new" / "1.png")
+    (photos / "a shortcut").symlink_to(photos / "hound" / "new")
+    (photos / "hound" / "scan.HEIC").touch()
+    outcome = adapt("out", "--epsilon", 4, "--group-by", "folder", *LEDGER, "--copies", "same")
+    assert admitted(streams[-1]) == ["2", "cat", "hound"]
+    assert accounting.ledger_state("ledger", record="cat")["epsilon"] == outcome.json["privacy"]["epsilon"]
+    assert ("same person" in outcome.err, ".heic: 1" in outcome.err) == (True, True)
+    assert any("took place" in limit for limit in outcome.json["privacy"]["not_covered"])
+    assert "must stay apart" in adapt("next", "--epsilon", 4, "--predictions", "out/p.csv", model="out").err
+
+
+@pytest.mark.parametrize("answer", [None, object()])
+def test_a_cached_parent_is_doubted_until_the_hub_has_denied_it_a_record(
+    adapt, streams, golden, monkeypatch, answer
+):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: golden / "hf_vit")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: answer)
+    assert ("cannot be asked" in adapt("out", "--epsilon", 1, model="clinic/vit").err) == (answer is None)
 
 
 def test_names_that_only_look_different_pay_from_one_budget(adapt, streams, photos):

@@ -93,6 +93,16 @@ def test_exif_rotation(shows, tmp_path, name, orientation, stored):
     shows(tmp_path / name, COLOUR)
 
 
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_exif_rotation_of_an_uncompressed_tiff(shows, tmp_path, mode):
+    Image.fromarray(np.rot90(GREY)).convert(mode).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    shows(tmp_path / "a.tif", GREY)
+
+
+def test_blank_dicom_elements_count_as_absent(shows, tmp_path):
+    shows(dicom(tmp_path / "a.dcm", DIM, bits=8, RescaleSlope=None, RescaleIntercept=None), DIM)
+
+
 def test_what_is_transparent_is_white(shows, tmp_path):
     Image.fromarray(np.dstack([0 * COLOUR, GREY])).save(tmp_path / "ink.png")
     shows(tmp_path / "ink.png", 255 - GREY)
@@ -161,7 +171,7 @@ def test_bad_files_keep_their_slots_and_are_named_with_the_cause(run_command, go
         "large.dcm": "over the limit of 120,000,000 pixels",
         "signed.tif": "no standard range",
         "float.tif": "no standard range",
-        "script.png": "cannot identify",
+        "script.png": "not an image in a supported format",
         "pipe.png": "not a file",
         "link.png": "does not exist",
     }

@@ -59,7 +59,8 @@ def test_gelu_and_its_slope_match_the_library():
 def test_bfloat16_rounds_logits_and_gradients_a_little(golden):
     classifier = tta_jax.load_classifier(golden / "hf_vit")
     exact, rounded = (
-        logits_and_gradient(classifier, classifier.params_in(p)) for p in ("float32", "bfloat16")
+        logits_and_gradient(classifier, _precision.cast(classifier.params, p))
+        for p in ("float32", "bfloat16")
     )
     assert rounded[0].dtype == np.float32
     assert 1e-4 < gap(rounded[0], exact[0]) < 0.03
@@ -74,7 +75,9 @@ def test_auto_needs_native_instructions_and_a_large_model(golden, monkeypatch, n
     monkeypatch.setattr(_precision, "runs_bfloat16", lambda: native)
     monkeypatch.setattr(_precision, "_LEAST_PARAMETERS", least)
     assert (
-        tta_jax.load_classifier(golden / "hf_vit").params_in("auto")["block_0"]["qkv"]["kernel"].dtype
+        _precision.cast(tta_jax.load_classifier(golden / "hf_vit").params, "auto")["block_0"]["qkv"][
+            "kernel"
+        ].dtype
         == dtype
     )
 

@@ -10,13 +10,14 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import checkpoints, files, privacy
-from tta_jax.models import _hugging_face, _layout, _precision, _timm
+from tta_jax.models import _hugging_face, _layout, _timm
 from tta_jax.models._layout import Blueprint
 
 PyTree = Any
 
 _CONFIG = "config.json"
 _PREPROCESSOR = "preprocessor_config.json"
+_MOST = {"depth": 1000, "depths": 1000, "num_hidden_layers": 1000, "num_classes": 10**6, "num_labels": 10**6}
 
 
 class Classifier:
@@ -53,14 +54,6 @@ class Classifier:
         """Logits [B, K] for preprocessed images [B, height, width, channels]."""
         return cast(jax.Array, self._blueprint.module.apply({"params": params}, images))
 
-    def params_in(self, precision: str) -> PyTree:
-        """`params` for `apply` to compute with in "float32" or "bfloat16"; "auto" picks the faster.
-
-        In bfloat16 the blocks' matrices are rounded, and get no gradient. To save an adapted model, merge
-        into `params` itself.
-        """
-        return _precision.cast(self.params, precision)
-
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """One image, prepared as the checkpoint prescribes, as float32[height, width, channels]."""
         return self._blueprint.preprocessing(image)
@@ -91,6 +84,9 @@ def load_classifier(id_or_dir: str | Path) -> Classifier:
 
 def _read_blueprint(folder: Path) -> Blueprint:
     config = files.read_json(folder / _CONFIG)
+    for name, value in (config | dict(config.get("model_args") or {})).items():
+        if name in _MOST and np.sum(value) > _MOST[name]:
+            raise ValueError(f"its {name} is over the limit of {_MOST[name]:,}")
     if "pretrained_cfg" in config:
         return _timm.blueprint(config)
     architecture = config.get("model_type")
@@ -105,5 +101,5 @@ def _naming(model: str | Path) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"cannot load the model {model}: its configuration lacks {error}") from error
-    except (TypeError, ValueError) as error:
+    except (ArithmeticError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load the model {model}: {error}") from error

@@ -23,7 +23,10 @@ def check(precision: str) -> None:
 
 
 def cast(params: PyTree, precision: str) -> PyTree:
-    """`params` with the blocks' matrices in that type, which the layers then compute in."""
+    """`params` with the blocks' matrices in that type, which the layers then compute in.
+
+    Rounded matrices get no gradient. An adapted model is saved from the unrounded `params`.
+    """
     check(precision)
     if precision == "auto":
         narrow = optax.tree.size(params) >= _LEAST_PARAMETERS and runs_bfloat16()

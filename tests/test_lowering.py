@@ -16,6 +16,15 @@ import nvdp_jax
 ENCODER = Path(__file__).parent / "nvdp_jax" / "data" / "bert"
 
 
+@pytest.fixture(autouse=True)
+def _accelerators_forms(monkeypatch, _unoptimised):
+    """Attention and noise are written differently for a CPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 def lowered(fn, *arguments):
     """Takes and returns plain arrays, so that no state's type needs registering."""
     leaves, structure = jax.tree.flatten(arguments)

@@ -25,12 +25,8 @@ LEDGER = ["--ledger", "ledger", "--budget", 10]
 
 
 @pytest.fixture(autouse=True)
-def _workplace(tmp_path, monkeypatch):
+def _workplace(tmp_path, monkeypatch, _unoptimised):
     monkeypatch.chdir(tmp_path)
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

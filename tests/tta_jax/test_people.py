@@ -33,7 +33,7 @@ ADAPTERS = {
 
 
 @pytest.fixture(autouse=True)
-def _spy(monkeypatch):
+def _spy(monkeypatch, _unoptimised):
     """The mechanism keeps what it is asked to noise, and always answers the same."""
 
     def spy(mechanism):
@@ -44,10 +44,6 @@ def _spy(monkeypatch):
         return optax.GradientTransformation(lambda zeros: zeros, update)
 
     monkeypatch.setattr(dp_jax, "private_mean", spy)
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def stepper(adapter, params):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -61,9 +62,17 @@ def weighted_sum(grads: PyTree, weights: jax.Array, keep: jax.Array) -> PyTree:
         return jnp.where(keep[per_example], widen(g) * weights[per_example], 0)  # since 0 * NaN is NaN
 
     def total(g: Any) -> jax.Array:
-        return g.total(weighted(g.values), keep) if _is_factored(g) else jnp.sum(weighted(g), axis=0)
+        return g.total(weighted(g.values), keep) if _is_factored(g) else _sum_rows(weighted(g))
 
     return jax.tree.map(total, grads, is_leaf=_is_factored)
+
+
+def _sum_rows(x: jax.Array) -> jax.Array:
+    """On a CPU, XLA adds a stack of matrices over ten times as fast when asked for a product."""
+    if x.ndim < 3 or jax.default_backend() != "cpu" or any(jax.typeof(x).sharding.spec):
+        return jnp.sum(x, axis=0)
+    rows = x.reshape(len(x), math.prod(x.shape[1:]))
+    return jnp.matmul(jnp.ones(len(x), x.dtype), rows, precision="highest").reshape(x.shape[1:])
 
 
 def _is_factored(node: PyTree) -> bool:

@@ -1,5 +1,6 @@
 """The optax transforms: from per-example gradients to one clipped, noisy mean."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax.flatten_util import ravel_pytree
 
 from dp_jax import _clipping, _devices, _keys, _noise, _secrets
 from dp_jax._clipping import ClippedSum
@@ -66,6 +66,12 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
             secret_noise_key=None, secret_last_noise=None, shapes=_shapes(params), mechanism=gaussian
         ).renewed()
 
+    def mean(total: jax.Array, noise: jax.Array) -> jax.Array:
+        total = _devices.whole(total)
+        if deviation:
+            total = _noise.snap(total + deviation * noise.reshape(total.shape), deviation)
+        return total / gaussian.batch_size
+
     def update(grads: PyTree, state: PrivateMeanState, params: PyTree = None) -> tuple[PyTree, Any]:
         _secrets.require_present(state.secret_noise_key)
         if state.mechanism != gaussian:
@@ -76,18 +82,16 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
                 "after init or reseed"
             )
         # One flat draw for the whole tree: a key shared by tensors would give them equal noise.
-        summed = _total(grads, state.shapes, gaussian.clip_norm)
-        total, unravel = ravel_pytree(jax.tree.map(_devices.whole, summed))
-        key, noise = _noise.normal(state.secret_noise_key, total.size)
+        totals, structure = jax.tree.flatten(_total(grads, state.shapes, gaussian.clip_norm))
+        *cuts, size = itertools.accumulate(total.size for total in totals)
+        key, noise = _noise.normal(state.secret_noise_key, size)
         next_state = state.replace(secret_noise_key=key)
         if state.secret_last_noise is not None:
             next_state = next_state.replace(secret_last_noise=noise)
             noise = (noise - gaussian.correlation * state.secret_last_noise) / math.sqrt(
                 1 - gaussian.correlation**2
             )
-        if deviation:
-            total = _noise.snap(total + deviation * noise, deviation)
-        return unravel(total / gaussian.batch_size), next_state
+        return structure.unflatten(map(mean, totals, jnp.split(noise, cuts))), next_state
 
     return optax.GradientTransformation(init, update)
 

@@ -94,8 +94,21 @@ def test_masked_rows_may_hold_anything():
     np.testing.assert_allclose(flat(total), expected, atol=2e-6)
 
 
-def test_clipping_uses_no_matrix_product_which_accelerators_would_round():
-    assert "dot_general" not in str(jax.make_jaxpr(sum_by_clipped_grad)(PARAMS, examples(6)))
+def traced_clipping():
+    return str(jax.make_jaxpr(lambda batch: sum_by_clipped_grad(PARAMS, batch))(examples(6)))
+
+
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+def test_clipping_uses_no_matrix_product_which_accelerators_would_round(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert "dot_general" not in traced_clipping()
+
+
+def test_the_product_that_sums_on_a_cpu_keeps_full_precision_wherever_it_is_exported(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with jax.default_matmul_precision("bfloat16"):
+        program = traced_clipping()
+    assert program.count("dot_general") == program.count("(Precision.HIGHEST, Precision.HIGHEST)") == 1
 
 
 def test_microbatches_keep_memory_flat():

@@ -46,7 +46,11 @@ def surely_lacks(id_or_dir: str | Path, name: str) -> bool:
         return True
     with contextlib.suppress(Exception):  # the cache remembers the answer, if there is one
         huggingface_hub.hf_hub_download(str(id_or_dir), name)
-    return not isinstance(huggingface_hub.try_to_load_from_cache(str(id_or_dir), name), str | None)
+    if not isinstance(huggingface_hub.try_to_load_from_cache(str(id_or_dir), name), str | None):
+        return True
+    with contextlib.suppress(Exception):  # a mirror may list a model's files, yet deny none by name
+        return name not in huggingface_hub.list_repo_files(str(id_or_dir))
+    return False
 
 
 def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:

@@ -98,9 +98,12 @@ def test_a_person_under_two_names_fills_one_slot(adapt, streams, photos):
     assert "must stay apart" in adapt("next", "--epsilon", 4, "--predictions", "out/p.csv", model="out").err
 
 
-@pytest.mark.parametrize("answer", [None, object()])
+@pytest.mark.parametrize(
+    ("answer", "listed", "doubted"),
+    [(None, None, True), (object(), None, False), (None, "config.json", False), (None, "privacy.json", True)],
+)
 def test_a_cached_parent_is_doubted_until_the_hub_has_denied_it_a_record(
-    adapt, streams, golden, monkeypatch, answer
+    adapt, streams, golden, monkeypatch, answer, listed, doubted
 ):
     def offline(*_):
         raise ConnectionError
@@ -108,7 +111,8 @@ def test_a_cached_parent_is_doubted_until_the_hub_has_denied_it_a_record(
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: golden / "hf_vit")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: answer)
-    assert ("cannot be asked" in adapt("out", "--epsilon", 1, model="clinic/vit").err) == (answer is None)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", (lambda _: [listed]) if listed else offline)
+    assert ("cannot be asked" in adapt("out", "--epsilon", 1, model="clinic/vit").err) == doubted
 
 
 def test_names_that_only_look_different_pay_from_one_budget(adapt, streams, photos):

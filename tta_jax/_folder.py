@@ -76,7 +76,8 @@ def adapt_folder(
     adapter = chosen.adapter_for(classifier, len(records))
     assert _settings.price_of(adapter.privacy) == chosen.price  # what is claimed is what is drawn
     online: list[Prediction] = []
-    size = chosen.batch_size
+    pieces = chosen.pieces(classifier)
+    size = chosen.batch_size // pieces
     if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
         size = min(size, adapter.privacy.batch_size)
     stream = Stream(
@@ -84,7 +85,7 @@ def adapt_folder(
         classifier,
         _precision.cast(classifier.params, chosen.precision),
         size,
-        chosen.batches_per_update,
+        chosen.batches_per_update * pieces,
         lambda batch, logits: online.extend(
             _predictions.from_logits(batch, logits, classifier.labels, folder)
         ),

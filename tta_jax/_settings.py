@@ -31,6 +31,7 @@ METHODS: dict[str, Callable[..., _methods.Method]] = {
 }
 EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
 MAX_BATCH_SIZE = 4096
+_LEAST_PIECE = 64
 
 _NOT_COVERED = {
     "image": (
@@ -110,6 +111,16 @@ class Settings:
     def batches_per_update(self) -> int:
         return self.window or math.ceil(_step_size.RECORDS_PER_UPDATE / self.batch_size)
 
+    def pieces(self, classifier: Classifier) -> int:
+        """In how many equal steps a named method reads a batch, so that memory does not grow with it.
+
+        Only the private forms can take pieces: in the original ones, a batch's examples act on each other.
+        """
+        if self.epsilon is None or self.method == "default":
+            return 1
+        least = max(_LEAST_PIECE, _images.microbatch_size(classifier))
+        return max((n for n in range(1, self.batch_size // least + 1) if self.batch_size % n == 0), default=1)
+
     def _privacy(self) -> Privacy:
         sum_of: dict[str, Any] = {
             "clip_norm": _step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm,
@@ -154,7 +165,7 @@ class Settings:
             optimizer,
             privacy=privacy,
             trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
-            window=self.batches_per_update,
+            window=self.batches_per_update * self.pieces(classifier),
             microbatch_size=microbatch_size,
         )
 

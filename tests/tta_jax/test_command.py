@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import accounting
 import tta_jax
 from _dp_io.privacy import PrivacyRecord
-from tta_jax import _images
+from tta_jax import _images, _settings
 from tta_jax._cli import main
 from tta_jax._settings import METHODS, Settings
 
@@ -108,6 +108,23 @@ def test_a_seeded_run_repeats_and_says_that_it_is_not_private(adapt, tmp_path):
     text = (tmp_path / "first" / "privacy.json").read_text()
     assert (json.loads(text)["private"], json.loads(text)["epsilon"]) == (False, None)
     assert "987654321" not in text
+
+
+def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, golden, tmp_path, monkeypatch):
+    sizes, read = [], _images.read
+    monkeypatch.setattr(_images, "read", lambda *given: sizes.append(given[2]) or read(*given))
+    monkeypatch.setattr(_images, "microbatch_size", lambda _: 2)
+    options = ["--epsilon", 10, "--insecure-seed", 0, "--method", "tent", "--batch-size", 4, "--window", 2]
+    adapt(*options, out="whole")
+    monkeypatch.setattr(_settings, "_LEAST_PIECE", 1)
+    adapt(*options, out="pieces")
+    assert sizes == [4, 2]
+    whole, pieces = (load_file(tmp_path / out / "model.safetensors") for out in ("whole", "pieces"))
+    source = load_file(golden / "hf_vit" / "model.safetensors")
+    moved = max(np.abs(whole[name] - source[name]).max() for name in source)
+    assert max(np.abs(whole[name] - pieces[name]).max() for name in source) < moved / 1000
+    classifier = tta_jax.load_classifier(golden / "hf_vit")
+    assert Settings(method="tent", no_privacy=True).pieces(classifier) == 1
 
 
 def test_eata_with_public_images_and_without_privacy(adapt, golden, tmp_path):

@@ -28,7 +28,7 @@ def _array(tensor: Any) -> np.ndarray:
     return np.array(tensor.detach().cpu())
 
 
-def _private(optimizer: Any, batch: int, kind: Any = opacus.optimizers.DPOptimizer) -> Any:
+def _private(optimizer: Any, batch: float, kind: Any = opacus.optimizers.DPOptimizer) -> Any:
     return kind(
         optimizer,
         noise_multiplier=inputs.NOISE_MULTIPLIER,
@@ -84,10 +84,10 @@ def tent(model: str, batch: int, precision: str, private: bool, microbatch: int)
         if isinstance(module, torch.nn.Linear):
             module.to(getattr(torch, precision))
     before, optimizer = list(map(_array, norms)), torch.optim.SGD(norms, inputs.LEARNING_RATE)
-    if private:
-        network, optimizer = opacus.GradSampleModule(network), _private(optimizer, batch)
     images = torch.from_numpy(inputs.images(batch)).permute(0, 3, 1, 2).to(DEVICE)
     parts = images.split(microbatch if DEVICE == "cpu" else batch)
+    if private:  # Opacus multiplies its divisor by the number of backward passes
+        network, optimizer = opacus.GradSampleModule(network), _private(optimizer, batch / len(parts))
 
     def step() -> None:
         optimizer.zero_grad()

@@ -91,7 +91,7 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
             noise = (noise - gaussian.correlation * state.secret_last_noise) / math.sqrt(
                 1 - gaussian.correlation**2
             )
-        return structure.unflatten(map(mean, totals, jnp.split(noise, cuts))), next_state
+        return jax.tree.unflatten(structure, map(mean, totals, jnp.split(noise, cuts))), next_state
 
     return optax.GradientTransformation(init, update)
 

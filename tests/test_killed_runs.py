@@ -61,8 +61,9 @@ def wreckage(tmp_path_factory):
         (root / command / "images").mkdir(parents=True)
         shutil.copy(GOLDEN / "tall.png", root / command / "images")
         (root / command / "notes.csv").write_text("id,sentence\n1,good\n2,bad\n")
-    done = subprocess.run([sys.executable, __file__], cwd=root, capture_output=True, text=True)
-    assert json.loads(done.stdout) == [-signal.SIGKILL] * 2 * len(POINTS), done.stderr
+    # Without -P, the test folders beside this file would hide the packages of the same names.
+    done = subprocess.run([sys.executable, "-P", __file__], cwd=root, capture_output=True, text=True)
+    assert done.stdout.strip() == json.dumps([-signal.SIGKILL] * 2 * len(POINTS)), done.stderr
     return root
 
 

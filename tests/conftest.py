@@ -7,12 +7,45 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax._src import compiler
 
 # Commands, here and in child processes, keep out of the user's compilation cache.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_device", jax.devices()[0])
+
+
+def _is_known(option, value):
+    try:
+        jax.jit(abs, compiler_options={option: value})(1.0)
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go between versions
+        return False
+    return True
+
+
+QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+QUICK = {option: value for option, value in QUICK.items() if _is_known(option, value)}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unless a test is marked `optimised`, it and its child processes compile about five times as fast."""
+    usual = compiler.get_compile_options
+
+    def quick(*arguments, env_options_overrides=None, **options):
+        return usual(*arguments, env_options_overrides=QUICK | (env_options_overrides or {}), **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("optimised"):
+            patch.setattr(compiler, "get_compile_options", quick)
+            patch.setenv("XLA_FLAGS", " ".join(f"--{name}={value}".lower() for name, value in QUICK.items()))
+        return (yield)
 
 
 @pytest.fixture
@@ -22,16 +55,7 @@ def on_every_device():
 
 
 @pytest.fixture
-def _unoptimised():
-    """For models so small that optimising their programs takes longer than running them."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture
-def _workplace(tmp_path, monkeypatch, _unoptimised):
+def _workplace(tmp_path, monkeypatch):
     """A working folder that holds the tiny encoders and the stored samples."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "nvdp_jax" / "data", tmp_path / "work"))
 

@@ -154,10 +154,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))
 main()
 """
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    killed = subprocess.run(
-        [sys.executable, "-B", "-c", child, *arguments], env=environment, capture_output=True
-    )
+    killed = subprocess.run([sys.executable, "-B", "-c", child, *arguments], capture_output=True)
     assert killed.returncode == -signal.SIGXFSZ
     left = disk()
     assert before.items() <= left.items()

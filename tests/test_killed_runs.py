@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -49,7 +48,6 @@ def run_until_killed(command, point):
     elif point == POINTS[1]:
         sys.addaudithook(kill_on_rename)
     terminal.report, sys.argv = kill, ["command", *arguments(command)]
-    jax.config.update("jax_disable_most_optimizations", True)
     COMMANDS[command][0]()
 
 

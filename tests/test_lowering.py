@@ -17,7 +17,7 @@ ENCODER = Path(__file__).parent / "nvdp_jax" / "data" / "bert"
 
 
 @pytest.fixture(autouse=True)
-def _accelerators_forms(monkeypatch, _unoptimised):
+def _accelerators_forms(monkeypatch):
     """Attention and noise are written differently for a CPU."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     jax.clear_caches()

@@ -16,6 +16,8 @@ from scipy import stats
 import dp_jax
 from dp_jax import _distinguisher
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.fixture
 def audits(benchmark, monkeypatch):

@@ -7,6 +7,8 @@ from jax.flatten_util import ravel_pytree
 
 import dp_jax
 
+pytestmark = pytest.mark.optimised
+
 CLIP = dp_jax.ClipOnly(clip_norm=0.5, batch_size=1)
 PARAMS = {"w": jnp.zeros((2, 3)), "b": jnp.zeros(())}
 

@@ -8,6 +8,8 @@ from jax.sharding import PartitionSpec
 import dp_jax
 from dp_jax import _factored
 
+pytestmark = pytest.mark.optimised
+
 RNG = np.random.default_rng(0)
 CLIP = dp_jax.ClipOnly(clip_norm=0.5, batch_size=8)
 WEIGHTS = {"table": RNG.normal(size=(50, 32)).astype("f"), "square": RNG.normal(size=(32, 32)).astype("f")}

@@ -8,6 +8,8 @@ from scipy import special, stats
 from accounting import _tail
 from dp_jax import _chacha, _noise
 
+pytestmark = pytest.mark.optimised
+
 KEY = np.arange(8, dtype="<u4") * 0x1F2E3D4C
 
 

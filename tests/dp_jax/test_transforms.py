@@ -12,6 +12,8 @@ from scipy import stats
 
 import dp_jax
 
+pytestmark = pytest.mark.optimised
+
 SECRET = dp_jax.Gaussian(clip_norm=0.5, noise_multiplier=3.0, batch_size=4)
 SEEDED = dataclasses.replace(SECRET, insecure_seed=1)
 PARAMS = {"a": jnp.zeros(20_000), "b": jnp.zeros(20_000)}

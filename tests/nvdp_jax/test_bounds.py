@@ -6,6 +6,8 @@ import pytest
 
 from nvdp_jax._bounds import Bounds, Cap, published_bounds
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.parametrize(
     ("name", "value"),

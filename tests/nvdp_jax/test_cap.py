@@ -8,6 +8,8 @@ from scipy import integrate, stats
 from dp_jax._host_random import HostRandom
 from nvdp_jax import _cap
 
+pytestmark = pytest.mark.optimised
+
 
 def cosine_law(dim):
     """The law of z . u for z uniform on the sphere."""

@@ -14,8 +14,7 @@ from nvdp_jax._posterior import Posterior
 
 SLOTS = 129
 # Optimising machine code that runs only a few times would take most of this file's time.
-unoptimised = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-UNOPTIMISED_DIVERGENCE = unoptimised(_divergence.divergence)
+JITTED_DIVERGENCE = jax.jit(_divergence.divergence)
 
 
 def gaussian(mean, std, dtype=np.float32):
@@ -75,7 +74,7 @@ A, B = (functools.partial(dirichlet, row) for row in [[0.5, 0.7, 1], [0.6, 0.4, 
 )
 def test_reference_values(p, q, order, expected, dtype, tolerance, monkeypatch):
     if dtype == np.float64:
-        monkeypatch.setattr(_divergence, "divergence", UNOPTIMISED_DIVERGENCE)
+        monkeypatch.setattr(_divergence, "divergence", JITTED_DIVERGENCE)
     with jax.enable_x64(dtype == np.float64):
         assert divergence(p(dtype=dtype), q(dtype=dtype), order) == pytest.approx(
             expected, rel=tolerance, abs=0
@@ -164,7 +163,7 @@ def test_gradients_under_jit_and_vmap():
     p.log_std[2], p.log_alpha[2] = 3, -9  # past both poles
     p.log_alpha[3, 2] = q.log_alpha[3, 2] = -np.inf
     program = jax.vmap(jax.value_and_grad(functools.partial(renyi_divergence, order=1.1), argnums=(0, 1)))
-    values, gradients = jax.device_get(unoptimised(program)(p, q))
+    values, gradients = jax.device_get(jax.jit(program)(p, q))
     assert (values[1], values[2]) == (0, math.inf)
     for gradient in jax.tree.leaves(gradients):
         assert np.isfinite(gradient).all()

@@ -16,8 +16,7 @@ from nvdp_jax.encoders._load import load
 DATA = Path(__file__).parent / "data"
 NAMES = ["bert", "roberta", "wav2vec2", "wav2vec2_stable"]
 
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-run = quick_jit(Network.states, static_argnums=(0, 3))
+run = jax.jit(Network.states, static_argnums=(0, 3))
 
 
 @functools.cache
@@ -119,7 +118,7 @@ def test_gradients_are_finite_and_reach_the_layers_in_use_but_not_the_feature_ex
     encoder = tiny(name)
     inputs = one_batch(encoder, golden(name, tmp_path)[0][:2])
     loss = jax.grad(lambda params: (encoder.network.states(params, inputs, (1,)) ** 3).sum())
-    grads = jax.device_get(quick_jit(loss)(encoder.params))
+    grads = jax.device_get(jax.jit(loss)(encoder.params))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
     assert all(leaf.any() for leaf in jax.tree.leaves(grads["embedding"]))
     assert not any(leaf.any() for leaf in jax.tree.leaves(grads.get("features")))

@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,7 +90,7 @@ def test_wrong_shapes_are_refused(shapes, cause):
         clip(Posterior(*map(np.zeros, shapes)), BOX)
 
 
-@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiles much sooner
+@jax.jit
 def draws_and_gradient(p):
     """4,000 samples, and the gradient of the mean of |z|^2 + ln pi_0."""
 

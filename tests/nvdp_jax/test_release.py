@@ -15,6 +15,8 @@ from nvdp_jax._certificate import calibrate_bounds
 from nvdp_jax._posterior import Posterior
 from nvdp_jax._release import release
 
+pytestmark = pytest.mark.optimised
+
 BOX = Bounds(slots=2, dim=2, mean_norm=0.5, std=(1.0, 1.5), alpha=(0.5, 1.0))
 CAP = Cap(slots=2, dim=2, epsilon=4.0)
 both = pytest.mark.parametrize("limits", [BOX, CAP], ids=["box", "cap"])

@@ -8,6 +8,8 @@ import pytest
 from nvdp_jax import _tiles
 from nvdp_jax._posterior import Posterior
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.parametrize(
     ("order", "gaussian", "dirichlet"),

@@ -25,7 +25,7 @@ LEDGER = ["--ledger", "ledger", "--budget", 10]
 
 
 @pytest.fixture(autouse=True)
-def _workplace(tmp_path, monkeypatch, _unoptimised):
+def _workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

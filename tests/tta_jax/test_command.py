@@ -16,8 +16,6 @@ from tta_jax import _images, _settings
 from tta_jax._cli import main
 from tta_jax._settings import METHODS, Settings
 
-pytestmark = pytest.mark.usefixtures("_unoptimised")
-
 
 @pytest.fixture
 def adapt(run_command, golden, photos, tmp_path):

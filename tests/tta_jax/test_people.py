@@ -33,7 +33,7 @@ ADAPTERS = {
 
 
 @pytest.fixture(autouse=True)
-def _spy(monkeypatch, _unoptimised):
+def _spy(monkeypatch):
     """The mechanism keeps what it is asked to noise, and always answers the same."""
 
     def spy(mechanism):

@@ -4,7 +4,7 @@ from PIL import Image
 
 import tta_jax
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.optimised]
 
 
 def test_transformers_loads_an_adapted_vit_and_agrees_with_our_logits(golden, photos, tmp_path):

@@ -11,6 +11,8 @@ import dp_jax
 import tta_jax
 from tta_jax import _parameters
 
+pytestmark = pytest.mark.optimised
+
 GAUSSIAN = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=64)
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_device", jax.devices()[0])
+gc.set_threshold(50_000)  # tracing makes many objects that live long
 
 
 def _is_known(option, value):

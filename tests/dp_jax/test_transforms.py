@@ -12,8 +12,6 @@ from scipy import stats
 
 import dp_jax
 
-pytestmark = pytest.mark.optimised
-
 SECRET = dp_jax.Gaussian(clip_norm=0.5, noise_multiplier=3.0, batch_size=4)
 SEEDED = dataclasses.replace(SECRET, insecure_seed=1)
 PARAMS = {"a": jnp.zeros(20_000), "b": jnp.zeros(20_000)}
@@ -34,6 +32,7 @@ def all_differ(draws):
     return len(np.unique(rows, axis=0)) == len(rows)
 
 
+@pytest.mark.optimised
 def test_noise_has_the_accounted_scale_and_differs_between_tensors():
     noise = first_noise(SEEDED, PARAMS)
     assert stats.kstest(np.r_[noise["a"], noise["b"]], stats.norm(0, 3.0 * 0.5 / 4).cdf).pvalue > 1e-3
@@ -66,6 +65,7 @@ def test_the_divisor_is_the_constant_batch_size(rows):
     np.testing.assert_allclose(mean - first_noise(SEEDED), rows * 0.5 / np.sqrt(16) / 4, atol=3e-4)
 
 
+@pytest.mark.optimised
 def test_noisy_sums_lie_on_a_public_grid():
     tx = dp_jax.private_mean(SECRET)
     mean, _ = jax.jit(tx.update)(jnp.full((3, 16), 0.0123456), tx.init(SMALL))

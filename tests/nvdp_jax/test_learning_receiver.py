@@ -71,6 +71,7 @@ def test_a_file_with_labels_shows_nothing_of_the_true_ones_but_the_answers():
         Release.load("bad")
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("label_epsilon", [1.0, 1e39])
 def test_a_head_does_not_memorise_a_small_releases_flipped_labels(label_epsilon):
     def release(rows, seed):

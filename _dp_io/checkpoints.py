@@ -1,6 +1,7 @@
 """Finding a model on disk or on the Hugging Face Hub, and reading and writing its tensors."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,4 +84,12 @@ def write_tensors(
     """Writes a safetensors file, for use on or inside a `staged` path."""
     # safetensors stores a buffer as it lies in memory, so a transposed view would be scrambled.
     packed = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    path.write_bytes(safetensors.numpy.save(packed, metadata=dict(metadata) if metadata else None))
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:  # `save` would hold the whole file in memory twice over
+        safetensors.numpy.save_file(packed, path, metadata=dict(metadata) if metadata else None)
+    except safetensors.SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), str(error)) from error
+        raise
+    path.chmod(usual_mode)  # safetensors lets only the owner read

@@ -145,9 +145,11 @@ def test_after_a_kill_in_the_middle_of_a_file_a_rerun_works_and_draws_new_noise(
     assert run(line.replace(" new", " earlier")).status == 0
     before, (program, *arguments) = disk(), line.split()
     size = len(before[noisy.replace("new", "earlier")]) - 4
-    # The system kills a process whose file passes this size, and no clean-up runs.
+    # The system kills a process whose file passes this size, and no clean-up runs. `save_file` would
+    # claim the whole size first and so be killed before it wrote a byte.
     child = f"""
-import resource, signal
+import resource, signal, safetensors.numpy as st
+st.save_file = lambda tensors, path, metadata: path.write_bytes(st.save(tensors, metadata))
 from {MAINS[program].__module__} import main
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

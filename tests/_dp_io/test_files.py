@@ -142,3 +142,12 @@ def test_a_newer_or_damaged_privacy_record_is_refused(tmp_path, changes, cause):
 def test_labels_made_of_signs_keep_their_spelling(tmp_path):
     files.write_csv(tmp_path / "t.csv", ["label"], [["+"], ["-"], ["--"], ["--1"]])
     assert (tmp_path / "t.csv").read_text().split() == ["label", "+", "-", "--", "'--1"]
+
+
+def test_tensor_files_can_be_read_by_whoever_can_read_other_new_files(tmp_path):
+    before = os.umask(0o027)
+    try:
+        checkpoints.write_tensors(tmp_path / "tensors", {"x": np.zeros(1)})
+    finally:
+        os.umask(before)
+    assert (tmp_path / "tensors").stat().st_mode & 0o777 == 0o640

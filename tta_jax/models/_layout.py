@@ -100,7 +100,7 @@ def to_tensors(params: PyTree, layout: Layout, types: Mapping[str, np.dtype]) ->
     for path, parameter in traverse_util.flatten_dict(params, sep="/").items():
         names, axes = layout[path]
         # XLA transposes several times as fast as NumPy copies a transposed view.
-        value = np.asarray(jax.numpy.transpose(parameter, np.argsort(axes)) if axes else parameter)
+        value = np.asarray(jax.numpy.transpose(parameter, np.argsort(axes).tolist()) if axes else parameter)
         for name, part in zip(names, np.split(value, len(names)), strict=True):
             narrow = part.astype(types[name], copy=False)
             tensors[name] = narrow if narrow is part or np.array_equal(narrow, part) else part

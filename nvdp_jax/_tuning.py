@@ -3,7 +3,6 @@
 The recipe is that of arXiv 2601.02307: Adam, a linear schedule with a warm-up, and a gradient norm of 1.
 """
 
-import collections
 import dataclasses
 import functools
 import math
@@ -22,6 +21,7 @@ from nvdp_jax import _optimise, _rows
 from nvdp_jax._network import masked_mean
 from nvdp_jax._tasks import Loss
 from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, Network
+from nvdp_jax.encoders._parts import Part, by_length
 
 _BATCH_SIZE = 32
 _TOKENS_AT_ONCE = 1024  # on a device; a batch is summed from parts, so memory does not grow with length
@@ -66,12 +66,6 @@ class Tuned(NamedTuple):
     non_finite_steps: int
 
 
-class _Part(NamedTuple):
-    rows: np.ndarray
-    size: int
-    length: int
-
-
 def default_rate(width: int, *, frozen: bool) -> float:
     """The papers' 2e-5 for BERT's sizes. Narrower encoders, and new layers trained alone, need more."""
     return min(2e-5 * max(1, 768 / width) ** 1.5 * (10 if frozen else 1), 2e-3)
@@ -104,7 +98,7 @@ def tune(
         _frozen_states(encoder, items, layers) if frozen else _live_states(encoder, items, layers, devices)
     )
 
-    def run(params: Any, part: _Part, left: float) -> tuple[jax.Array, Callable[[], Any]]:
+    def run(params: Any, part: Part, left: float) -> tuple[jax.Array, Callable[[], Any]]:
         """A part's summed validation loss, and a function that gives its summed gradient."""
         states, mask, pull = forward(params["encoder"], part)
         # The network is slow to compile and quick to run, so neighbouring lengths share one shape.
@@ -150,21 +144,19 @@ def tune(
 
 def _parts(
     random: np.random.Generator, rows: np.ndarray, lengths: np.ndarray, devices: LocalDevices
-) -> list[_Part]:
-    """The rows in a random order, in parts of one padded length each, so that few shapes are compiled."""
-    buckets = collections.defaultdict(list)
-    for row in random.permutation(rows):
-        buckets[int(lengths[row])].append(row)
-    parts = []
-    for length, members in buckets.items():
+) -> list[Part]:
+    """The rows in a random order, in parts of one padded length each."""
+
+    def size_for(length: int) -> int:
         fitting = 1 << max(_TOKENS_AT_ONCE // length, 1).bit_length() - 1
-        size = devices.multiple(min(_BATCH_SIZE, devices.count * fitting))
-        parts += [_Part(np.array(members[i : i + size]), size, length) for i in range(0, len(members), size)]
+        return devices.multiple(min(_BATCH_SIZE, devices.count * fitting))
+
+    parts = list(by_length({int(row): int(lengths[row]) for row in random.permutation(rows)}, size_for))
     return [parts[index] for index in random.permutation(len(parts))]
 
 
-def _batches(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
-    batch: list[_Part] = []
+def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    batch: list[Part] = []
     for index, part in enumerate(parts, 1):
         batch.append(part)
         if sum(len(member.rows) for member in batch) >= _BATCH_SIZE or index == len(parts):
@@ -173,13 +165,13 @@ def _batches(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
 
 
 # From the encoder's parameters and a part, to states, their mask and the function that pulls a gradient back.
-_Forward = Callable[[Any, _Part], tuple[Any, np.ndarray, Callable[[Any], Any]]]
+_Forward = Callable[[Any, Part], tuple[Any, np.ndarray, Callable[[Any], Any]]]
 
 
 def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> _Forward:
     cached = _rows.states(encoder, items, layers)
 
-    def forward(_: None, part: _Part) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
+    def forward(_: None, part: Part) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
         states = np.zeros((part.size, part.length, encoder.width), np.float32)
         mask = np.zeros(states.shape[:2], bool)
         for index, row in enumerate(part.rows):
@@ -193,7 +185,7 @@ def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, .
 def _live_states(
     encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...], devices: LocalDevices
 ) -> _Forward:
-    def forward(params: Any, part: _Part) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
+    def forward(params: Any, part: Part) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
         inputs = encoder.collate([items[row] for row in part.rows], rows=part.size, length=part.length)
         states, pull = _states_and_pull(encoder.network, layers, params, devices.split(inputs))
         return states, inputs.mask, lambda gradient: _pull(pull, gradient[:, : part.length])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +13,7 @@ from _dp_io import terminal
 from dp_jax._local_devices import LocalDevices
 from nvdp_jax.encoders._checkpoint import Layout
 from nvdp_jax.encoders._inputs import Inputs, Item
+from nvdp_jax.encoders._parts import by_length
 from nvdp_jax.encoders._transformer import Network
 
 __all__ = ["Batch", "Encoder", "Inputs", "Item", "Network"]
@@ -99,13 +99,8 @@ class Encoder:
         layers, devices = tuple(layers), LocalDevices()
         params = devices.copy(self.network.up_to(self.params, layers))  # cut once, not for every batch
         usable = {row: item for row, item in enumerate(items) if item is not None}
-        buckets = defaultdict(list)
-        for row, item in usable.items():
-            buckets[self.bucket(item.length, 16 if self.audio else 4)].append(row)
-        plan = []
-        for length, rows in buckets.items():
-            size = devices.count * max(1, _TOKENS_PER_BATCH // length)
-            plan += [(rows[start : start + size], size, length) for start in range(0, len(rows), size)]
+        lengths = {row: self.bucket(item.length, 16 if self.audio else 4) for row, item in usable.items()}
+        plan = list(by_length(lengths, lambda length: devices.count * max(1, _TOKENS_PER_BATCH // length)))
         for rows, size, length in terminal.progress(plan, "Encoding"):
             inputs = self.collate([usable[row] for row in rows], rows=size, length=length)
             states = np.asarray(_states(self.network, layers, params, devices.split(inputs)))

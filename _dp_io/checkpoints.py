@@ -1,6 +1,7 @@
 """Finding a model on disk or on the Hugging Face Hub, and reading and writing its tensors."""
 
 import contextlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import safetensors.numpy
 
 WEIGHTS = "model.safetensors"
 MAX_HEADER_BYTES = 10_000_000  # BERT-large's takes 50,000
+_LOG_WEIGHTS = "log_pi"  # of a release, where minus infinity is a weight of 0
 
 
 class _LateBar(huggingface_hub.utils.tqdm):
@@ -41,17 +43,19 @@ def locate(id_or_dir: str | Path, names: Sequence[str]) -> Path:
         ) from error
 
 
-def surely_lacks(id_or_dir: str | Path, name: str) -> bool:
-    """For a file that `locate` did not bring: False if the Hub has never said that the model lacks it."""
+def look_for(id_or_dir: str | Path, name: str) -> tuple[Path | None, bool]:
+    """A file that a model may lack, and whether the answer is sure: the Hub may never have been asked."""
+    if os.path.lexists(path := locate(id_or_dir, [name]) / name):
+        return path, True
     if Path(id_or_dir).is_dir():
-        return True
+        return None, True
     with contextlib.suppress(Exception):  # the cache remembers the answer, if there is one
         huggingface_hub.hf_hub_download(str(id_or_dir), name)
-    if not isinstance(huggingface_hub.try_to_load_from_cache(str(id_or_dir), name), str | None):
-        return True
+    if (cached := huggingface_hub.try_to_load_from_cache(str(id_or_dir), name)) is not None:
+        return Path(cached) if isinstance(cached, str) else None, True
     with contextlib.suppress(Exception):  # a mirror may list a model's files, yet deny none by name
-        return name not in huggingface_hub.list_repo_files(str(id_or_dir))
-    return False
+        return None, name not in huggingface_hub.list_repo_files(str(id_or_dir))
+    return None, False
 
 
 def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -73,7 +77,7 @@ def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, 
             f"{path} holds a tensor of a type or shape that is not supported: {error}"
         ) from error
     for name, tensor in tensors.items():
-        if not (tensor < np.inf).all():  # minus infinity is the logarithm of a weight of 0
+        if not (tensor < np.inf if name == _LOG_WEIGHTS else np.isfinite(tensor)).all():
             raise ValueError(f"{path} is damaged: tensor {name} is not finite")
     return tensors, metadata
 

@@ -15,7 +15,10 @@ from accounting import _checks, _copies
 from accounting._cost import Cost, Price
 
 _DELTA = 1e-6  # of a ledger whose first run has none
-_NOT_COVERED = "that the run took place, since a copied file can stop one; and how copies were settled"
+_NOT_COVERED = (
+    "that the run took place: a file that repeats an earlier one stops a run until the operator says whose "
+    "it is, and neither that stop nor that decision is hidden"
+)
 PLURAL = {"person": "people", "image": "images", "row": "rows"}
 
 

@@ -104,7 +104,7 @@ def adapt(
     records = f"{len(result.predictions)} images" + f" of {result.records} people" * bool(group_by)
     terminal.report(
         {"out": str(out), "records": result.records, "privacy": result.privacy},
-        f"Adapted to {records} and saved the model in {out}.\n{PrivacyRecord.read(out).summary()}",
+        f"Read {records} and saved the adapted model in {out}.\n{PrivacyRecord.read(out).summary()}",
         as_json=as_json,
     )
 

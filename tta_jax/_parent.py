@@ -1,6 +1,5 @@
 """The model that a run starts from, if that was itself adapted."""
 
-import os
 from pathlib import Path
 
 from _dp_io import checkpoints, privacy, terminal
@@ -11,15 +10,15 @@ from accounting._ledger import Claim
 
 def read(model: str | Path, unit: str) -> PrivacyRecord | None:
     """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
-    folder = checkpoints.locate(model, [privacy.FILE_NAME])
-    if not os.path.lexists(folder / privacy.FILE_NAME):
-        if not checkpoints.surely_lacks(model, privacy.FILE_NAME):
+    path, sure = checkpoints.look_for(model, privacy.FILE_NAME)
+    if path is None:
+        if not sure:
             terminal.warn(
                 f"the Hub cannot be asked whether {model} has a {privacy.FILE_NAME}; if it was itself "
                 "adapted, the epsilon reported here leaves that out"
             )
         return None
-    parent = PrivacyRecord.read(folder)
+    parent = PrivacyRecord.read(path.parent)
     if parent.private:
         _chain.check_parent(parent, unit, source=model)
     return parent

@@ -112,7 +112,7 @@ class Settings:
         return self.window or math.ceil(_step_size.RECORDS_PER_UPDATE / self.batch_size)
 
     def pieces(self, classifier: Classifier) -> int:
-        """In how many equal steps a named method reads a batch, so that memory does not grow with it.
+        """In how many equal steps a named method reads a batch, to save memory.
 
         Only the private forms can take pieces: in the original ones, a batch's examples act on each other.
         """

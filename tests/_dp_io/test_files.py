@@ -98,6 +98,7 @@ def one_tensor(dtype="F32", shape=(1,), padding=0, content=bytes(4)):
         ({"dtype": "F8_E4M3", "shape": [4]}, "not supported"),
         ({"content": np.float32("nan").tobytes()}, "tensor t is not finite"),
         ({"content": np.float32("inf").tobytes()}, "tensor t is not finite"),
+        ({"content": np.float32("-inf").tobytes()}, "tensor t is not finite"),
     ],
 )
 def test_a_checkpoint_that_is_damaged_or_past_a_limit_is_refused_by_name(tmp_path, changes, cause):

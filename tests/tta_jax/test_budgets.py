@@ -115,6 +115,14 @@ def test_a_cached_parent_is_doubted_until_the_hub_has_denied_it_a_record(
     assert ("cannot be asked" in adapt("out", "--epsilon", 1, model="clinic/vit").err) == doubted
 
 
+def test_a_parents_record_counts_even_if_a_mirror_does_not_list_it(adapt, streams, golden, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: golden / "hf_vit")
+    for name in ("hf_hub_download", "try_to_load_from_cache"):
+        monkeypatch.setattr(huggingface_hub, name, lambda *_: str(OLD / "privacy.json"))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["config.json"])
+    assert adapt("out", "--epsilon", 4, model="clinic/vit").json["privacy"]["epsilon"] == together(10, 4)
+
+
 def test_names_that_only_look_different_pay_from_one_budget(adapt, streams, photos):
     (photos / "cat").rename(photos / "chat é")
     (photos / "hound").rename(photos / "chat e\u0301 ")

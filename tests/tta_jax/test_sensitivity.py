@@ -72,9 +72,8 @@ def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_els
         state, _ = adapter.step(tiny.params, state, batch)
         return state, state
 
-    states = jax.jit(jax.vmap(lambda stream: jax.lax.scan(step, adapter.init(tiny.params), stream)[1]))(
-        streams
-    )
+    # In turn, since the lanes of a vmap need not round alike.
+    states = jax.lax.map(lambda stream: jax.lax.scan(step, adapter.init(tiny.params), stream)[1], streams)
 
     public = rows(states.replace(mechanism=None, window=states.window.erased()))
     np.testing.assert_array_equal(public, np.broadcast_to(public[0], public.shape))

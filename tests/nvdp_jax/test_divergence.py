@@ -13,7 +13,6 @@ from nvdp_jax._divergence import renyi_divergence
 from nvdp_jax._posterior import Posterior
 
 SLOTS = 129
-# Optimising machine code that runs only a few times would take most of this file's time.
 JITTED_DIVERGENCE = jax.jit(_divergence.divergence)
 
 

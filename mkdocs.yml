@@ -22,7 +22,10 @@ nav:
       - The papers' NVDP model: nvdp-paper.md
       - Auditing a step: audit.md
   - Reference:
-      - File formats: formats.md
+      - Image files: images.md
+      - Classifier checkpoints: classifiers.md
+      - Tables and audio clips: tables.md
+      - Output files: formats.md
       - Limits and faults: limits.md
       - Python API: api.md
   - Benchmarks:

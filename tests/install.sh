@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as a wheel and from a git URL, and runs both main jobs from another folder.
+# Then adds each extra beside PyTorch and transformers, which must keep working.
 # Usage: tests/install.sh PYTHON...    Set UV to uv's path to install the dependencies faster.
 set -euo pipefail
 unset PYTHONPATH
@@ -31,6 +32,28 @@ run_jobs() (
     "${plot[@]}"
 )
 
+check_extras() (
+    cd "$scratch"
+    rm -rf beside-torch
+    "$python" -m venv beside-torch
+    bin="$scratch/beside-torch/bin"
+    # In separate commands, as users do: pip then ignores what the installed packages require.
+    "$bin/pip" install --quiet --no-compile torch==2.13.0 transformers
+    wheel=$(echo dist/*.whl)
+    for extra in "" "[poisson]" "[audio]" "[dicom]" "[plot]" "[haiku]" "[tfds]" "[demo]" "[bench]" "[peers]"; do
+        "$bin/pip" install --quiet --no-compile "$wheel$extra"
+        "$bin/pip" check
+        "$bin/python" -c "import torch, tta_jax, nvdp_jax; from transformers import BertModel"
+        echo "PASSED: dp-jax$extra beside PyTorch"
+    done
+    # These are large, so it is enough that they would change nothing that is installed.
+    "$bin/pip" freeze --exclude dp-jax > installed.txt
+    for extra in "[cuda]" "[tpu]"; do
+        "$bin/pip" install --quiet --dry-run --constraint installed.txt "$wheel$extra"
+        echo "PASSED: dp-jax$extra resolves beside PyTorch"
+    done
+)
+
 for python in "${@:-python3}"; do
     rm -rf "$scratch/venv" "$scratch/dist"
     "$python" -m venv "$scratch/venv"
@@ -48,4 +71,6 @@ for python in "${@:-python3}"; do
     "$bin/pip" install --quiet --no-cache-dir "$url"
     run_jobs
     echo "PASSED: the git URL on $("$bin/python" --version)"
+
+    check_extras
 done

@@ -1,22 +1,64 @@
 """Keeping compiled programs from one run of a command to the next."""
 
+import contextlib
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
 import jax
 import platformdirs
 
 _MAX_BYTES = 2**30
+# JAX's warning when its cache fails, after which it compiles as usual. The group is the program's name.
+_FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]*)")
 
 
 def remember() -> None:
     """Turns on JAX's compilation cache in the user's cache folder, unless the user has set one.
 
-    A program holds whatever it closes over, so data and keys must always be its arguments.
+    A program holds whatever it closes over, so data and keys must always be its arguments. A run needs no
+    cache, so one that is damaged, full or read-only costs time and prints nothing.
     """
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        _use_default_folder()
+    if folder := jax.config.values["jax_compilation_cache_dir"]:
+        if jax.config.values["jax_compilation_cache_max_size"] != -1:
+            _discard_unfinished(Path(folder))
+        _discard_on_failure(Path(folder))
+
+
+def _use_default_folder() -> None:
     try:
         folder = platformdirs.user_cache_dir("dp-jax", ensure_exists=True)
-    except OSError:  # a service account may have no home, and a run needs no cache
+    except OSError:  # a service account may have no home
         return
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if os.access(folder, os.W_OK):  # under a limit, JAX writes a lock and a time even to read
+        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+
+
+def _discard_unfinished(folder: Path) -> None:
+    """Under a limit, JAX writes an entry and then its time. An entry without one fails all later writes."""
+    with contextlib.suppress(OSError):
+        for entry in folder.glob("*-cache"):
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
+
+
+def _discard_on_failure(folder: Path) -> None:
+    """JAX never replaces an entry that was cut short, and tells of one only by a warning."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, *arguments: Any, **options: Any) -> None:
+        if failure := _FAILURE.match(str(message)):
+            with contextlib.suppress(OSError):
+                for entry in folder.glob(f"{failure[1]}-*-cache"):
+                    entry.unlink(missing_ok=True)
+        else:
+            show_others(message, *arguments, **options)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.filterwarnings("always", _FAILURE.pattern)

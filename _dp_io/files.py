@@ -6,28 +6,35 @@ import json
 import math
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from _dp_io import drafts
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 # Numbers, and labels made of signs alone, which compute nothing.
 _HARMLESS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]+", re.ASCII)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LONGEST_PATH_IN_A_RESULT = 64  # characters, with the drafts of its parts
 MAX_JSON_BYTES = 64_000_000  # the largest tokenizers take a third of it
 
 
 def require_new(path: Path) -> None:
-    """Raises unless a result could be written to `path`. Call it before the slow work."""
-    if os.path.lexists(path):
+    """Raises unless a result could be written to `path`. Call it before the slow work.
+
+    Only the file system knows which names it takes, so this writes a hidden trial and removes it.
+    """
+    _require_unused(path)
+    with drafts.hidden(path) as trial, drafts.failing_as(path):
+        trial.mkdir()
+        (trial / ("x" * _LONGEST_PATH_IN_A_RESULT)).write_bytes(b"x")
+
+
+def _require_unused(path: Path) -> None:
+    if os.path.lexists(Path(*drafts.split(path))):
         raise FileExistsError(f"{path} already exists; choose another name or remove it")
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
-    if not parent.is_dir():
-        raise NotADirectoryError(f"cannot write {path}: {parent} is not a folder")
-    if not os.access(parent, os.W_OK | os.X_OK):
-        raise PermissionError(f"cannot write {path}: {parent} is not writable")
 
 
 @contextmanager
@@ -37,35 +44,26 @@ def staged(path: Path, *, may_be_empty_folder: bool = False) -> Iterator[Path]:
     The draft reaches the disk before it gets its name, so that a power cut cannot leave a part under it.
     """
 
-    def check() -> None:
-        if not (may_be_empty_folder and path.is_dir() and not any(path.iterdir())):
-            require_new(path)
+    def is_empty_folder() -> bool:
+        return may_be_empty_folder and path.is_dir() and not any(path.iterdir())
 
-    check()
+    if not is_empty_folder():
+        _require_unused(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-            draft = Path(scratch, path.name)
+        with drafts.hidden(path) as draft:
             yield draft
             for part in (*draft.rglob("*"), draft):
-                _sync(part)
-            check()
+                drafts.flush(part)
+            if is_empty_folder():
+                path.rmdir()  # Windows renames nothing onto a folder
+            _require_unused(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(path)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
         raise OSError(error.errno, f"cannot write {path}: {os.strerror(error.errno)}") from error
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    # Some systems cannot flush a folder. A failure to flush a file means that its bytes may be lost.
-    with suppress(OSError) if path.is_dir() else nullcontext():
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    drafts.flush(path.parent)
 
 
 def to_json(value: Any, *, indent: int | None = None) -> str:

@@ -6,8 +6,11 @@ from pathlib import Path
 
 
 def check_version(found: object, version: int, *, source: Path | str) -> None:
-    if str(found) != str(version):
-        raise ValueError(f"{source} has format version {found}; this dp-jax reads version {version}")
+    """Raises unless `found` is `version` or an earlier one."""
+    if str(found) not in (known := [str(number) for number in range(1, version + 1)]):
+        raise ValueError(
+            f"{source} has format version {found}; this dp-jax reads version {' or '.join(known)}"
+        )
 
 
 @contextmanager

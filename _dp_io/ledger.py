@@ -6,14 +6,14 @@ import itertools
 import json
 import os
 import sqlite3
-import tempfile
+import urllib.parse
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from _dp_io import formats
+from _dp_io import drafts, formats
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"DPJX")
 _PATIENCE = 600  # seconds to wait while another run holds the file
 _ROWS_AT_ONCE = 500  # part of the checksum's definition
@@ -67,6 +67,12 @@ class Book:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection, self._run = connection, connection.execute
 
+    def version(self) -> int:
+        return int(self._run("PRAGMA user_version").fetchone()[0])
+
+    def set_version(self, version: int) -> None:
+        self._run(f"PRAGMA user_version = {version}")
+
     def settings(self) -> Settings:
         return Settings(*self._run("SELECT * FROM settings").fetchone())
 
@@ -107,6 +113,11 @@ class Book:
         )
         return ((row[:3], row[3]) for row in rows)
 
+    def ids(self) -> Iterator[str]:
+        """Every id in any table, perhaps more than once."""
+        columns = ("id FROM records", "id FROM aliases", "same_as FROM aliases", "id FROM files")
+        return (id_ for column in columns for (id_,) in self._run(f"SELECT {column}"))
+
     def aliases(self) -> dict[str, str]:
         return dict(self._run("SELECT * FROM aliases"))
 
@@ -135,6 +146,8 @@ class Book:
 
     def _checksum(self) -> str:
         digest = hashlib.sha256()
+        if (version := self.version()) > 1:  # version 1 left its own number out
+            digest.update(str(version).encode())
         for table, order in _ORDER.items():
             digest.update(table.encode())
             rows = self._run(f"SELECT * FROM {table} ORDER BY {order}")
@@ -153,28 +166,37 @@ class Book:
 
 @contextlib.contextmanager
 def opened(path: Path, *, write: bool = False) -> Iterator[Book]:
-    """A ledger that has been checked for damage. With `write`, no other process can write meanwhile."""
+    """A ledger that has been checked for damage. With `write`, no other process can write meanwhile.
+
+    Without `write`, one of an earlier version is a copy in memory, which the caller can bring up to date.
+    """
     if not path.is_file():
         raise FileNotFoundError(f"the ledger {path} does not exist or is not a file")
-    if write and not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
-        raise PermissionError(f"the ledger {path} and its folder must be writable")
     with _connected(path, name=path) as connection:
         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         if connection.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise ValueError(f"{path} is not a dp-jax ledger")
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        formats.check_version(version, FORMAT_VERSION, source=f"the ledger {path}")
-        if not (book := Book(connection)).is_whole():
+        book = Book(connection)
+        formats.check_version(book.version(), FORMAT_VERSION, source=f"the ledger {path}")
+        if not book.is_whole():
             raise ValueError(f"the ledger {path} is damaged or was edited; restore a copy with all its runs")
-        yield book
+        if write:
+            book.set_version(book.version())  # a trial write, so that a charge does not fail after the work
+        if write or book.version() == FORMAT_VERSION:
+            yield book
+            return
+        with contextlib.closing(sqlite3.connect(":memory:")) as copy:
+            connection.backup(copy)
+            yield Book(copy)
 
 
 @contextlib.contextmanager
 def started(path: Path, settings: Settings) -> Iterator[Book]:
     """An empty ledger for its owner's eyes alone. It appears if the block succeeds, and replaces nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-") as draft:
-        with _connected(Path(draft.name), name=path) as connection:
+    with drafts.hidden(path) as draft:
+        with drafts.failing_as(path):
+            draft.touch(mode=0o600)
+        with _connected(draft, name=path) as connection:
             connection.executescript(f"BEGIN; {_SCHEMA}")
             book = Book(connection)
             book.set_settings(settings)
@@ -182,19 +204,32 @@ def started(path: Path, settings: Settings) -> Iterator[Book]:
             connection.execute("BEGIN")
             yield book
         with contextlib.suppress(FileExistsError):  # another run was first, and a charge checks again
-            os.link(draft.name, path)
+            drafts.move_without_replacing(draft, path)
+
+
+def _address(path: PurePath) -> str:
+    """A URI that opens `path` and never creates it.
+
+    `as_uri` would make a host of the server in a UNC path, and SQLite refuses hosts.
+    """
+    return f"file:{urllib.parse.quote(os.fsencode(path), safe='')}?mode=rw"
 
 
 @contextlib.contextmanager
 def _connected(path: Path, *, name: Path) -> Iterator[sqlite3.Connection]:
     try:
-        address = f"{path.resolve().as_uri()}?mode=rw"
         with contextlib.closing(
-            sqlite3.connect(address, uri=True, timeout=_PATIENCE, isolation_level=None)
+            sqlite3.connect(_address(path.resolve()), uri=True, timeout=_PATIENCE, isolation_level=None)
         ) as connection:
-            connection.execute("PRAGMA synchronous = EXTRA")  # a commit outlasts a power cut
+            # A commit outlasts a power cut. On macOS that takes the second setting too.
+            connection.execute("PRAGMA synchronous = EXTRA")
+            connection.execute("PRAGMA fullfsync = ON")
             yield connection
     except sqlite3.OperationalError as error:
-        raise OSError(f"cannot use the ledger {name}: {error}") from error
+        code = getattr(error, "sqlite_errorname", "")  # the errors of Python's own module have none
+        if code.startswith("SQLITE_READONLY"):
+            raise PermissionError(f"the ledger {name} and its folder must be writable") from error
+        advice = f"; SQLite must also be able to create {name}-journal" if code == "SQLITE_CANTOPEN" else ""
+        raise OSError(f"cannot use the ledger {name}: {error}{advice}") from error
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         raise ValueError(f"{name} is not a dp-jax ledger, or is damaged: {error}") from error

@@ -1,13 +1,14 @@
 """The privacy record that travels with every output: `privacy.json`, or a release's metadata."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _dp_io import files, formats, terminal
+from _dp_io import drafts, files, formats, terminal
 
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
@@ -107,10 +108,18 @@ def require_apart(out: Path, *not_private: str | Path | None) -> None:
     """Raises if one of the operator's own files would be shared with `out`, or replace another."""
     paths = [Path(path) for path in not_private if path is not None]
     for path in paths:
-        if path.resolve().is_relative_to(out.resolve()) or out.resolve().is_relative_to(path.resolve()):
+        if _overlap(path, out):
             raise ValueError(f"{path} is not private, so it must stay apart from the output {out}")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("the predictions, the report and the ledger need different names")
+    for first, second in itertools.combinations(paths, 2):
+        if _overlap(first, second):
+            raise ValueError(
+                "the predictions, the report and the ledger need different names, with none inside another; "
+                f"got {first} and {second}"
+            )
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    return drafts.is_within(first, second) or drafts.is_within(second, first)
 
 
 def find(path: Path) -> tuple[PrivacyRecord, str]:

@@ -54,15 +54,22 @@ def join(book: ledger.Book, copies: Sequence[tuple[str, list[str]]]) -> None:
                 f"a file of {id_!r} is known under both {old!r} and {rivals[0]!r}, so `--copies same` cannot "
                 "tell which it is; restore its name or remove it"
             )
-        numbers = book.history_numbers([new, old])
-        if new in numbers:
-            # Adding the two totals would be too little for a run that held both.
-            uses: collections.Counter[int] = collections.Counter()
-            for number in numbers.values():
-                uses.update(book.history(number).uses)
-            spent = Cost()
-            for run, count in uses.items():
-                spent = spent.plus(price(runs[run]).cost(count))
-            book.set_history([old], ledger.History(uses, spent))
-        aliases[new] = old
-        book.add_alias(new, old)
+        merge(book, new, old, aliases=aliases, runs=runs)
+
+
+def merge(
+    book: ledger.Book, source: str, target: str, *, aliases: dict[str, str], runs: Mapping[int, ledger.Run]
+) -> None:
+    """Moves all that one account has spent to another, and adds the alias to both `book` and `aliases`."""
+    numbers = book.history_numbers([source, target])
+    if source in numbers:
+        # Adding the two totals would be too little for a run that held both.
+        uses: collections.Counter[int] = collections.Counter()
+        for number in numbers.values():
+            uses.update(book.history(number).uses)
+        spent = Cost()
+        for run, count in uses.items():
+            spent = spent.plus(price(runs[run]).cost(count))
+        book.set_history([target], ledger.History(uses, spent))
+    aliases[source] = target
+    book.add_alias(source, target)

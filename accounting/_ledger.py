@@ -1,17 +1,18 @@
 """Holding a run to its records' budgets: a check before the work, and a charge before any output."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import os
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from _dp_io import ids, ledger, terminal
 from _dp_io.privacy import PrivacyRecord
-from accounting import _checks, _copies
+from accounting import _checks, _copies, _upgrade
 from accounting._cost import Cost, Price
 
 _DELTA = 1e-6  # of a ledger whose first run has none
@@ -81,14 +82,15 @@ class Claim:
         """`records` has a canonical id for each use, or None if there is none. `files` are (id, path)."""
         assert terms.ledger is not None
         self._terms, self._path, self._command = terms, Path(terms.ledger), command
-        self._unit, self._price, self._id_column = unit, price, id_column
+        self._unit, self._price = unit, price
+        self._id_column = None if id_column is None else ids.canonical_column(id_column)
         if new := not os.path.lexists(self._path):
             if terms.budget is None:
                 raise FileNotFoundError(f"the ledger {self._path} does not exist; give --budget to start it")
             settings = ledger.Settings(unit, terms.budget, terms.budget_delta or delta or _DELTA)
         self._files = [(digest, id_) for id_, path in files if (digest := ids.digest(path))]
         self._records = [id_ for id_ in records if id_ is not None]
-        with ledger.started(self._path, settings) if new else ledger.opened(self._path, write=True) as book:
+        with ledger.started(self._path, settings) if new else _upgrade.opened(self._path, write=True) as book:
             self._settle(book)
             aliases = book.aliases()
             if unit == "person":
@@ -127,7 +129,7 @@ class Claim:
     def charge(self) -> str:
         """Checks again and charges the admitted records, in one transaction. Returns the run's random id."""
         run_id, time = secrets.token_hex(16), datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")
-        with ledger.opened(self._path, write=True) as book:
+        with _upgrade.opened(self._path, write=True) as book:
             book.add_files(self._settle(book))
             cohorts = self._cohorts(book)
             if not all(cohort.affordable for cohort in cohorts):
@@ -148,8 +150,9 @@ class Claim:
     def _settle(self, book: ledger.Book) -> list[tuple[str, str]]:
         """Checks the ledger's terms and deals with copies. Returns the files that are new to it."""
         self._check_settings(book.settings())
-        columns = {run.id_column for run in book.runs().values()} - {None, self._id_column}
-        if self._id_column and columns:
+        stored = {run.id_column for run in book.runs().values()}
+        columns = {ids.canonical_column(name) for name in stored if name is not None} - {self._id_column}
+        if self._id_column is not None and columns:
             raise ValueError(
                 f"the ledger {self._path} knows each {self._unit} by the column {columns.pop()!r}, not "
                 f"{self._id_column!r}; other ids would start every budget afresh. Use the old name"
@@ -211,6 +214,22 @@ class Claim:
             f"{repeated} would reach {_described(over[0].after, settings.delta)}, and the budget in "
             f"{self._path} is {settings.budget:g}"
         )
+
+
+@contextlib.contextmanager
+def paid_for(record: PrivacyRecord) -> Iterator[None]:
+    """Surrounds the writing of a run's outputs. If a ledger was charged for them, a failure says so."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if record.run_id is None:
+            raise
+        note = f"The budget was already charged for this run ({record.run_id}), and a rerun pays again"
+        if isinstance(error, ValueError):
+            raise ValueError(f"{error}. {note}") from error
+        failure = type(error)(f"{error}. {note}")
+        failure.errno = error.errno
+        raise failure from error
 
 
 def _one_name_each(people: Sequence[str], aliases: Mapping[str, str]) -> list[str]:

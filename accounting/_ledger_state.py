@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from _dp_io import ids, ledger, terminal
-from accounting import _checks, _copies
+from _dp_io import ids, terminal
+from accounting import _checks, _copies, _upgrade
 from accounting._cost import Cost
 from accounting._ledger import PLURAL
 
@@ -24,7 +24,7 @@ def ledger_state(path: str | Path, *, record: str | None = None) -> dict[str, An
         The ledger's `unit`, `budget` and `delta`; the number of `records`; `epsilon`, the most that one has
         spent; `spent`, the number of records in each quarter of the budget; and the `runs`.
     """
-    with ledger.opened(Path(path)) as book:
+    with _upgrade.opened(Path(path)) as book:
         settings, runs = book.settings(), book.runs()
         if record is None:
             totals = [(Cost(*spent), count) for spent, count in book.totals()]
@@ -56,7 +56,7 @@ def ledger_state(path: str | Path, *, record: str | None = None) -> dict[str, An
 
 def set_budget(path: str | Path, *, budget: float | None = None, delta: float | None = None) -> None:
     """Changes what every record of a ledger may spend in all. What they have spent stays."""
-    with ledger.opened(Path(path), write=True) as book:
+    with _upgrade.opened(Path(path), write=True) as book:
         old = book.settings()
         book.set_settings(
             old._replace(

@@ -49,7 +49,7 @@ class Owners:
         if self.group_by is None and self.terms.ledger is None:
             return [True] * len(table.rows), None
         column = self.group_by or self.id_column
-        if column and labels and _folded(column) == _folded(labels):
+        if column and labels and ids.canonical_column(column) == ids.canonical_column(labels):
             raise ValueError(f"the column '{column}' holds the labels, but an id must be public")
         clips = _clips(table, columns[0]) if audio else []
         names = self._names(table, () if audio else table.texts(columns), clips)
@@ -72,7 +72,7 @@ class Owners:
             price=Price(cost),
             delta=delta,
             records=records,
-            id_column=_folded(column or "path"),
+            id_column=column or "path",
             files=((name, clip) for name, clip in zip(names, clips, strict=False) if name and clip),
         )
         admitted = dict(zip(records, claim.admitted, strict=True))
@@ -90,15 +90,12 @@ class Owners:
             cells = [_within(clip, table.folder) if clip else None for clip in clips]
         else:
             raise ValueError("a ledger needs a public id for each text; give --id-column or --group-by")
-        if not any(cells):
+        names = [(cell and ids.canonical(cell)) or None for cell in cells]
+        if not any(names):
             raise ValueError(f"no row of {table.name} has an id; check {option}")
         if any(texts) and all(cell in text for cell, text in zip(cells, texts, strict=True) if text):
             raise ValueError(f"{option} names the texts themselves, but an id must be public")
-        return [(cell and ids.canonical(cell)) or None for cell in cells]
-
-
-def _folded(column: str) -> str:
-    return ids.canonical(column).casefold()
+        return names
 
 
 def _clips(table: _table.Table, column: str) -> list[Path | None]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from _dp_io import checkpoints, files, formats
 from _dp_io.privacy import PrivacyRecord
+from accounting import _ledger
 from nvdp_jax import _tasks
 from nvdp_jax._label_noise import LabelNoise
 from nvdp_jax._posterior import Sample
@@ -47,7 +48,7 @@ class Release:
         if self.labels is not None and (noise := self._label_noise):
             tensors["labels"] = self.labels
             metadata["labels"] = files.to_json({**noise.task.to_dict(), "epsilon": noise.epsilon})
-        with files.staged(Path(path)) as draft:
+        with _ledger.paid_for(self.privacy), files.staged(Path(path)) as draft:
             checkpoints.write_tensors(draft, tensors, metadata)
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 from _dp_io import figures, files, privacy, terminal
 from accounting import _chain
-from accounting._ledger import Claim, Terms
+from accounting._ledger import Claim, Terms, paid_for
 from tta_jax import _images, _parent, _predictions, _records, _report, _settings
 from tta_jax._predictions import Prediction
 from tta_jax._records import Record
@@ -94,15 +94,17 @@ def adapt_folder(
         _images.shuffled(records, chosen.insecure_seed)
     )
 
+    files.require_new(out)  # again, so that a name taken or a disk filled during the work costs no budget
     record = claim.charged(chosen.record(adapter)) if claim else chosen.record(adapter)
     record = _chain.composed(parent, record, new_records=new_records) if parent else record
-    with files.staged(out) as draft:
-        classifier.save(adapter.merge(classifier.params, state), draft)
-        record.write(draft)
-    if predictions is not None:
-        _predictions.write(Path(predictions), online)
-    if report is not None:
-        _report.write(Path(report), online)
+    with paid_for(record):
+        with files.staged(out) as draft:
+            classifier.save(adapter.merge(classifier.params, state), draft)
+            record.write(draft)
+        if predictions is not None:
+            _predictions.write(Path(predictions), online)
+        if report is not None:
+            _report.write(Path(report), online)
     return Adaptation(record.to_dict(), online, len(records))
 
 

@@ -276,7 +276,7 @@ def edit(statement):
         (lambda path: path.write_text("id,epsilon\n" * 99), "is not a dp-jax ledger"),
         (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "damaged"),
         (edit("PRAGMA application_id = 0"), "is not a dp-jax ledger"),
-        (edit("PRAGMA user_version = 2"), "format version 2"),
+        (edit("PRAGMA user_version = 3"), "format version 3"),
         (edit("UPDATE histories SET mu_squared = 0"), "damaged"),
         (edit("UPDATE settings SET budget = 1e9"), "damaged"),
         (edit("DELETE FROM records WHERE id = 'ann'"), "damaged"),

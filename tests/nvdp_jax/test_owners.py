@@ -212,3 +212,13 @@ def test_rows_that_two_stray_quotes_swallow_are_pointed_out(capsys, middle, warn
     Path("notes.csv").write_text(f'who,sentence\np1,"he said\n{middle}"\np4,dull\n')
     assert len(_table.read("notes.csv").rows) == 2
     assert ("look like rows" in capsys.readouterr().err) == warned
+
+
+def test_an_invisible_character_gives_nobody_another_row_or_budget(cap, used):
+    options = {"group_by": "who", "ledger": "ledger", "budget": 30, "skip_spent": True}
+    cap.release(notes("ann", "ann\ufe0f", "\u3164", "bob\0"), **options)
+    assert used == [True, False, False, True]
+    cap.release(notes("ann\u034f", "bob", "cy"), **options)
+    assert used == [False, False, True]
+    with pytest.raises(ValueError, match=r"no row .* has an id"):
+        cap.release(notes("\ufe0f"), **options)

@@ -1,12 +1,15 @@
 """From one file to a model's input."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from tta_jax import _dicom
+from tta_jax import _dicom, _salvage, _tiff
+from tta_jax._appearance import as_shown
 from tta_jax.models._classifier import Classifier
+from tta_jax.models._preprocessing import check_size
 
 _FORMATS = {
     "BMP": (".bmp",),
@@ -27,14 +30,32 @@ def read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ValueError("it does not exist or is not a file")
-        # Pillow goes by content, and for some other formats it would start another program.
-        # Given a path, it maps an uncompressed TIFF into memory, and then turns it wrongly.
-        with (
-            path.open("rb") as file,
-            _dicom.read(path) if dicom else Image.open(file, formats=tuple(_FORMATS)) as image,
-        ):
-            return classifier.preprocess(image)
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+        with path.open("rb") as file:
+            return classifier.preprocess(_dicom.read(file) if dicom else _photo(file))
     except UnidentifiedImageError:
         return ValueError("it is not an image in a supported format")
     except Exception as error:  # decoders raise many types, and one bad record must not end a private run
         return error
+
+
+def _photo(file: BinaryIO) -> Image.Image:
+    """Decodes the file as it is, and if that fails, once more without its metadata."""
+    image: Image.Image | None = None
+    try:
+        # Pillow goes by content, and for some other formats it would start another program.
+        image = Image.open(file, formats=tuple(_FORMATS))
+        check_size(image.height, image.width)
+        if _tiff.lost_tags(image):
+            raise ValueError("its TIFF tags are damaged")
+        return as_shown(image)
+    except Image.DecompressionBombError:
+        raise
+    except Exception:
+        if image is not None:
+            check_size(image.height, image.width)  # a file over the limit is not read into memory
+        image = _salvage.reopen(file)
+        if image is None:
+            raise
+    check_size(image.height, image.width)
+    return as_shown(image)

@@ -1,6 +1,7 @@
-"""Every training step lowers for CUDA and TPU, split over eight devices. Adaptation's are with its tests."""
+"""Every training step lowers for CUDA and TPU over eight devices, and classifiers keep their precision."""
 
 import functools
+import re
 from pathlib import Path
 
 import jax
@@ -12,8 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import dp_jax
 import nvdp_jax
+import tta_jax
+from tta_jax._settings import Settings
+from tta_jax.models import _precision
 
 ENCODER = Path(__file__).parent / "nvdp_jax" / "data" / "bert"
+CLASSIFIERS = Path(__file__).parent / "tta_jax" / "golden"
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +34,36 @@ def lowered(fn, *arguments):
     """Takes and returns plain arrays, so that no state's type needs registering."""
     leaves, structure = jax.tree.flatten(arguments)
     flat = jax.jit(lambda leaves: jax.tree.leaves(fn(*structure.unflatten(leaves))))
-    exported = jax.export.export(flat, platforms=("cuda", "tpu"))(leaves)
-    assert exported.platforms == ("cuda", "tpu")
-    return exported
+    return jax.export.export(flat, platforms=("cuda", "tpu"))(leaves)
+
+
+def precisions(exported):
+    """What each matrix product and convolution of a program asks for."""
+    products = re.findall(r"stablehlo\.(?:dot_general|dot|convolution)\b.*", exported.mlir_module())
+    return ["float32" if line.count("HIGHEST") == 2 else "default" for line in products]
+
+
+def test_lowering_fails_for_what_only_a_cpu_can_run():
+    with pytest.raises(NotImplementedError, match="platform"):
+        lowered(jax.scipy.linalg.schur, jnp.eye(2))
+
+
+@pytest.mark.parametrize(("name", "method"), [("hf_vit", "default"), ("hf_convnext", "deyo")])
+def test_float32_asks_for_full_float32_in_every_product(name, method):
+    classifier = tta_jax.load_classifier(CLASSIFIERS / name)
+    adapter = Settings(epsilon=8, method=method, batch_size=2).adapter_for(classifier, 64)
+    params = _precision.cast(classifier.params, "float32")
+    images = np.zeros((2, *classifier.input_shape), np.float32)
+    predicting = precisions(lowered(classifier.apply, params, images))
+    adapting = precisions(lowered(adapter.step, params, adapter.init(params), images))
+    assert set(predicting) == set(adapting) == {"float32"}
+    assert len(adapting) > len(predicting)  # the backward pass is among them
+
+
+def test_bfloat16_keeps_its_fast_products():
+    classifier = tta_jax.load_classifier(CLASSIFIERS / "hf_vit")
+    params, images = _precision.cast(classifier.params, "bfloat16"), jnp.zeros((2, *classifier.input_shape))
+    assert set(precisions(lowered(classifier.apply, params, images))) == {"default"}
 
 
 def test_a_plans_step_lowers():

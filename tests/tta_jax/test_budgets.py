@@ -166,8 +166,9 @@ def test_a_ledger_shows_records_to_be_new_only_to_the_whole_of_a_chain(adapt, st
 
 def test_a_parent_may_be_on_the_hub_and_passes_on_its_limits(adapt, streams, monkeypatch):
     def download(name, *, allow_patterns, **_):
-        for file in allow_patterns:
-            shutil.copy(OLD / file, "cache")
+        for pattern in allow_patterns:
+            for file in OLD.glob(pattern):
+                shutil.copy(file, "cache")
         return "cache"
 
     Path("cache").mkdir()

@@ -77,6 +77,10 @@ def test_a_half_precision_checkpoint_keeps_its_type_except_where_that_would_lose
         ("hf_vit", {"id2label": {"1": "a"}}, "lacks '0'"),
         ("timm_vit", {"architecture": "vit_base_patch16_clip_224"}, "clip_224' is not supported"),
         ("timm_convnext", {"model_args": {"use_grn": True}}, "use_grn=True is not supported"),
+        ("timm_convnext", {"model_args": {"patch_size": 8}}, "patch_size=8 is not supported"),
+        ("timm_vit", {"num_classes": 0, "label_names": None}, "no classification head"),
+        ("hf_vit", {"patch_size": [4, 8]}, "patches must be square"),
+        ("hf_vit", {"num_channels": 4}, "takes 4 channels"),
     ],
 )
 def test_an_unsupported_or_inconsistent_checkpoint_is_refused_by_name(copy_of, name, changes, cause):

@@ -1,8 +1,18 @@
-"""What the names of both architectures' parameters have in common."""
+"""What both architectures have in common."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from tta_jax.models._preprocessing import pair
+
+
+def square_patch(size: Any) -> int:
+    """The side of a patch, from a configuration's one number or two."""
+    height, width = pair(size)
+    if height != width:
+        raise ValueError(f"patch_size={size} is not supported; patches must be square")
+    return height
 
 
 def early_norms(params: Mapping[str, Any]) -> Callable[[tuple[str, ...]], bool]:

@@ -1,6 +1,6 @@
 """Moving tensors between a checkpoint's names and shapes and our parameter tree, in both directions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -28,7 +28,7 @@ class Blueprint(NamedTuple):
     """All that a checkpoint's configuration says about its model."""
 
     module: nn.Module
-    layout: Layout
+    layouts: tuple[Layout, ...]  # one for each way in which its library may name the tensors
     preprocessing: Preprocessing
     labels: tuple[str, ...]
 
@@ -77,6 +77,17 @@ def convnext_block(stage: int, index: int, *theirs: str) -> Layout:
         **dense(f"{ours}/mlp_out", mlp_out),
         f"{ours}/layer_scale": Stored((layer_scale,)),
     }
+
+
+def prefixed(layout: Layout, prefix: str) -> Layout:
+    return {
+        path: Stored(tuple(prefix + name for name in names), axes) for path, (names, axes) in layout.items()
+    }
+
+
+def closest(layouts: Sequence[Layout], names: Collection[str]) -> Layout:
+    """The layout that finds the most of its tensors among `names`."""
+    return max(layouts, key=lambda layout: sum(stored.names[0] in names for stored in layout.values()))
 
 
 def to_params(tensors: dict[str, np.ndarray], layout: Layout, expected: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """The type in which a model's large matrices are multiplied. Everything else stays in float32."""
 
+import contextlib
 import functools
 import re
 from pathlib import Path
@@ -40,6 +41,16 @@ def cast(params: PyTree, precision: str) -> PyTree:
             kernel = flat[*layer, name] = flat[*layer, name].astype(jnp.bfloat16)
             flat[*layer, "transposed"] = kernel.T
     return traverse_util.unflatten_dict(flat)
+
+
+def products_for(params: PyTree) -> contextlib.AbstractContextManager[Any]:
+    """The context to trace a model in: full float32 products, unless `cast` has rounded its matrices.
+
+    By default a GPU or TPU rounds the factors of a float32 product. A product keeps the precision that it
+    was traced with, and passes it on to its derivatives.
+    """
+    rounded = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(params))
+    return contextlib.nullcontext() if rounded else jax.default_matmul_precision("highest")
 
 
 @functools.cache

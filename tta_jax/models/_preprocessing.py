@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+Size = tuple[int, int]  # height and width
+
 MAX_PIXELS = 120_000_000
 _MAX_SIDE = 4096  # of a model's input
 MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigabytes
@@ -13,11 +15,13 @@ MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigaby
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Resize, crop the centre to `shape`, rescale and normalise. Sizes are (height, width)."""
+    """Resize, crop the centre to `shape`, rescale and normalise. A crop pads a smaller image with black."""
 
-    shape: tuple[int, int]
+    shape: Size
     channels: int
-    resize: tuple[int, int] | int  # a single number is the length of the shorter side
+    resize: Size | int | None  # a single number is the length of the shorter side
+    first_crop: Size | None = None  # a crop of the centre that comes before the one to `shape`
+    require_shape: bool = False  # for a recipe that neither resizes nor crops
     resample: int
     rescale: float
     mean: Any  # one number, or one for each channel
@@ -25,12 +29,15 @@ class Preprocessing:
     round_margins: bool = False  # torchvision rounds half an odd margin to even; transformers rounds down
 
     def __post_init__(self) -> None:
+        if self.channels not in (1, 3):
+            raise ValueError(f"it takes {self.channels} channels, but images are read as grey or as RGB")
         if {np.size(self.mean), np.size(self.std)} - {1, self.channels}:
             raise ValueError(f"its preprocessing's mean and deviation do not fit {self.channels} channels")
         divisors = np.array([self.rescale, *np.ravel(self.std)], float)
         if not (np.isfinite([*divisors, *np.ravel(self.mean)]).all() and (divisors > 0).all()):
             raise ValueError("its preprocessing needs a finite mean, and a positive scale and deviation")
-        if not all(0 < side <= _MAX_SIDE for side in (*self.shape, *pair(self.resize))):
+        sizes = [pair(size) for size in (self.shape, self.resize, self.first_crop) if size is not None]
+        if not all(0 < side <= _MAX_SIDE for size in sizes for side in size):
             raise ValueError(f"its preprocessing's sizes must be from 1 to {_MAX_SIDE} pixels")
         Image.Resampling(self.resample)
 
@@ -40,22 +47,29 @@ class Preprocessing:
         image = _opaque(_eight_bit(ImageOps.exif_transpose(image)))
         image = image.convert("L" if self.channels == 1 else "RGB")
         height, width = self._resized(image.height, image.width)
-        top, left = self._margin(height - self.shape[0]), self._margin(width - self.shape[1])
         image = image.resize((width, height), self.resample)
-        image = image.crop((left, top, left + self.shape[1], top + self.shape[0]))
+        for height, width in filter(None, (self.first_crop, self.shape)):
+            top, left = self._margin(image.height - height), self._margin(image.width - width)
+            image = image.crop((left, top, left + width, top + height))
         pixels = np.asarray(image).reshape(*self.shape, self.channels)
         return ((pixels * self.rescale - self.mean) / self.std).astype(np.float32)
 
-    def _resized(self, height: int, width: int) -> tuple[int, int]:
+    def _resized(self, height: int, width: int) -> Size:
+        if self.require_shape and (height, width) != self.shape:
+            raise ValueError(
+                f"it is not {self.shape[1]} x {self.shape[0]} pixels, and the model's do_resize is off"
+            )
         if not isinstance(self.resize, int):
-            return self.resize
+            return self.resize or (height, width)
         short = min(height, width)
         if max(height, width) > MAX_ASPECT * short:
             raise ValueError(f"one side is over {MAX_ASPECT} times as long as the other")
         return self.resize * height // short, self.resize * width // short
 
     def _margin(self, excess: int) -> int:
-        return round(excess / 2) if self.round_margins else excess // 2
+        if not self.round_margins:
+            return excess // 2
+        return round(excess / 2) if excess > 0 else -(-excess // 2)  # its padding's odd pixel comes last
 
 
 def check_size(height: int, width: int) -> None:
@@ -82,7 +96,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.round(values / np.float32(257)).astype(np.uint8))
 
 
-def pair(size: Any) -> tuple[int, int]:
+def pair(size: Any) -> Size:
     """(height, width) from a configuration's one number or two."""
     height, width = np.broadcast_to(size, 2).tolist()
     return height, width

@@ -8,8 +8,9 @@ from typing import Any
 import flax.linen as nn
 from PIL import Image
 
-from dp_jax._layers import gelu
-from tta_jax.models import _layout
+from _dp_io import terminal
+from tta_jax.models import _activations, _layout
+from tta_jax.models._common import square_patch
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._layout import Blueprint, Layout, Stored
 from tta_jax.models._preprocessing import Preprocessing, pair
@@ -23,46 +24,99 @@ _VITS = {"tiny": (192, 12, 3), "small": (384, 12, 6), "base": (768, 12, 12), "la
 _CONVNEXTS = {"tiny": (96, 9), "small": (96, 27), "base": (128, 27), "large": (192, 27), "xlarge": (256, 27)}
 _VIT_NAME = re.compile(rf"(?:vit|deit)_({'|'.join(_VITS)})_patch(\d+)_\d+")
 _CONVNEXT_NAME = re.compile(rf"convnext_({'|'.join(_CONVNEXTS)})")
-_HARMLESS = {"num_classes", "in_chans", "img_size", "drop_rate", "drop_path_rate"}
+
+# Model arguments that leave a trained model's function as it is, or that `_preprocessing` reads.
+_HARMLESS = {
+    *("drop_rate", "drop_path_rate", "attn_drop_rate", "patch_drop_rate", "pos_drop_rate", "proj_drop_rate"),
+    *("fix_init", "head_init_scale", "weight_init"),
+    *("device", "dtype", "exportable", "no_jit", "out_indices", "scriptable"),
+    *("dynamic_img_size", "pool_include_prefix"),
+    *("img_size", "in_chans", "num_classes"),
+}
+# Model arguments that select variants, with the values that select the plain architecture.
+_PLAIN_VIT: Config = {
+    **dict.fromkeys(("class_token", "final_norm", "proj_bias"), (True,)),
+    **dict.fromkeys(("dynamic_img_pad", "fc_norm", "no_embed_class", "pre_norm", "use_naflex"), (False,)),
+    **dict.fromkeys(("qk_norm", "scale_attn_norm", "scale_mlp_norm"), (False,)),
+    "global_pool": ("token",),
+    "init_values": (0,),
+    "norm_layer": ("layernorm",),
+    "pos_embed": ("learn",),
+    "reg_tokens": (0,),
+}
+_PLAIN_CONVNEXT: Config = {
+    **dict.fromkeys(("conv_mlp", "head_norm_first", "use_grn"), (False,)),
+    "conv_bias": (True,),
+    "global_pool": ("avg", "fast", "fastavg"),
+    "head_hidden_size": (0,),
+    "kernel_sizes": (7, [7, 7, 7, 7]),
+    "norm_eps": (1e-6,),
+    "norm_layer": ("layernorm",),
+    "output_stride": (32,),
+    "patch_size": (4,),
+    "stem_type": ("patch",),
+}
+_WRAPPER_PREFIX = "timm_model."  # on the tensors of a timm model inside transformers' TimmWrapper
 
 
 def blueprint(config: Config) -> Blueprint:
     name, classes = config["architecture"], config["num_classes"]
-    overrides = {"global_pool": config.get("global_pool"), **config.get("model_args", {})}
-    overrides = {key: value for key, value in overrides.items() if key not in _HARMLESS and value is not None}
+    arguments = {"global_pool": config.get("global_pool"), **(config.get("model_args") or {})}
     if vit := _VIT_NAME.fullmatch(name):
         width, depth, heads = _VITS[vit[1]]
-        sizes = {"patch_size": int(vit[2]), "embed_dim": width, "depth": depth, "num_heads": heads}
-        module, layout = _vit(classes, _overridden(sizes | {"mlp_ratio": 4}, overrides, "token"))
+        defaults = {"patch_size": int(vit[2]), "embed_dim": width, "depth": depth, "num_heads": heads}
+        defaults |= {"mlp_ratio": 4, "qkv_bias": True}
+        module, layout = _vit(classes, _overridden(defaults, arguments, _PLAIN_VIT))
     elif convnext := _CONVNEXT_NAME.fullmatch(name):
         width, depth = _CONVNEXTS[convnext[1]]
         stages = {"dims": [width, 2 * width, 4 * width, 8 * width], "depths": [3, 3, depth, 3]}
-        module, layout = _convnext(classes, _overridden(stages, overrides, "avg"))
+        # Only for this argument does an explicit null differ from the default: it drops the layer scales.
+        layer_scale = arguments.pop("ls_init_value", 1e-6) is not None
+        module, layout = _convnext(classes, _overridden(stages, arguments, _PLAIN_CONVNEXT), layer_scale)
     else:
         raise ValueError(f"the architecture '{name}' is not supported; use a plain ViT or ConvNeXt")
-    names = config.get("label_names") or range(classes)
-    labels = [names[str(i)] for i in range(classes)] if isinstance(names, Mapping) else names
-    return Blueprint(module, layout, _preprocessing(config["pretrained_cfg"]), tuple(map(str, labels)))
+    layouts = (layout, _layout.prefixed(layout, _WRAPPER_PREFIX))
+    return Blueprint(module, layouts, _preprocessing(config["pretrained_cfg"], arguments), _labels(config))
 
 
-def _overridden(defaults: Config, overrides: Config, pooling: str) -> Config:
-    for key, value in overrides.items():
-        if key not in defaults and (key, value) != ("global_pool", pooling):
+def _overridden(defaults: Config, arguments: Config, plain: Config) -> Config:
+    """The settings that we implement, as `arguments` change them. Raises if they ask for a variant."""
+    given = {key: value for key, value in arguments.items() if value is not None and key not in _HARMLESS}
+    defaults = {"act_layer": "gelu", **defaults}
+    for key, value in given.items():
+        if key not in defaults and value not in plain.get(key, ()):
             raise ValueError(f"the model argument {key}={value!r} is not supported")
-    return {**defaults, **overrides}
+    return {**defaults, **given}
 
 
-def _vit(classes: int, sizes: Config) -> tuple[nn.Module, Layout]:
+def _labels(config: Config) -> tuple[str, ...]:
+    """The class names, from a list or from a mapping by index. A class without a name gets its index."""
+    indices = [str(i) for i in range(config["num_classes"])]
+    names = config.get("label_names") or config.get("id2label") or config["pretrained_cfg"].get("label_names")
+    if not names:
+        return tuple(indices)
+    if isinstance(names, Mapping) and names.keys() <= set(indices):
+        return tuple(str(names.get(index, index)) for index in indices)
+    if isinstance(names, list) and len(names) == len(indices):
+        return tuple(map(str, names))
+    # A model that was given a new head may keep the names of its old classes.
+    terminal.warn(
+        f"the model's {len(names)} label_names do not fit its {len(indices)} classes; using indices"
+    )
+    return tuple(indices)
+
+
+def _vit(classes: int, settings: Config) -> tuple[nn.Module, Layout]:
     module = ViT(
         classes=classes,
-        patch=sizes["patch_size"],
-        width=sizes["embed_dim"],
-        depth=sizes["depth"],
-        heads=sizes["num_heads"],
-        hidden=int(sizes["embed_dim"] * sizes["mlp_ratio"]),
-        qkv_bias=True,
+        patch=square_patch(settings["patch_size"]),
+        width=settings["embed_dim"],
+        depth=settings["depth"],
+        heads=settings["num_heads"],
+        hidden=int(settings["embed_dim"] * settings["mlp_ratio"]),
+        qkv_bias=settings["qkv_bias"],
         norm_epsilon=1e-6,
-        activation=gelu,
+        activation=_activations.named(settings["act_layer"]),
     )
     layout = {
         "class_token": Stored(("cls_token",)),
@@ -77,15 +131,15 @@ def _vit(classes: int, sizes: Config) -> tuple[nn.Module, Layout]:
     return module, layout
 
 
-def _convnext(classes: int, sizes: Config) -> tuple[nn.Module, Layout]:
+def _convnext(classes: int, settings: Config, layer_scale: bool) -> tuple[nn.Module, Layout]:
     module = ConvNeXt(
         classes=classes,
         patch=4,
-        widths=tuple(sizes["dims"]),
-        depths=tuple(sizes["depths"]),
-        layer_scale=True,
+        widths=tuple(settings["dims"]),
+        depths=tuple(settings["depths"]),
+        layer_scale=layer_scale,
         final_epsilon=1e-6,
-        activation=gelu,
+        activation=_activations.named(settings["act_layer"]),
     )
     layout = {
         **_layout.conv("patches", "stem.0"),
@@ -101,17 +155,19 @@ def _convnext(classes: int, sizes: Config) -> tuple[nn.Module, Layout]:
     return module, layout
 
 
-def _preprocessing(stored: Config) -> Preprocessing:
+def _preprocessing(stored: Config, arguments: Config) -> Preprocessing:
     channels, height, width = stored["input_size"]
-    mode = stored.get("crop_mode", "center")
-    if height != width or mode not in ("center", "squash"):
+    if arguments.get("img_size") and stored.get("fixed_input_size") and not arguments.get("dynamic_img_size"):
+        height, width = pair(arguments["img_size"])
+    mode, share = stored.get("crop_mode") or "center", stored.get("crop_pct") or 0.875
+    if mode != "squash" and (mode != "center" or height != width):
         raise ValueError(f"the crop mode '{mode}' with {height}x{width} inputs is not supported")
-    side = math.floor(height / stored.get("crop_pct", 0.875))
+    resize = math.floor(height / share), math.floor(width / share)
     return Preprocessing(
         shape=(height, width),
-        channels=channels,
-        resize=side if mode == "center" else pair(side),
-        resample=Image.Resampling[stored.get("interpolation", "bicubic").upper()],
+        channels=arguments.get("in_chans") or channels,
+        resize=resize if mode == "squash" else resize[0],
+        resample=Image.Resampling[(stored.get("interpolation") or "bicubic").upper()],
         rescale=1 / 255,
         mean=stored["mean"],
         std=stored["std"],

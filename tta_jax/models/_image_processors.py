@@ -1,0 +1,146 @@
+"""The preprocessing of transformers' image processors, as their Pillow backend computes it.
+
+A saved processor names its class, and the class gives the meaning of `size` and any setting left out.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Resampling
+
+from _dp_io import files
+from tta_jax.models._preprocessing import Preprocessing, Size, pair
+
+Settings = Mapping[str, Any]
+
+FILES = _ALONE, _NESTED = ("preprocessor_config.json", "processor_config.json")
+
+_COMMON = {
+    "do_resize": True,
+    "size": (224, 224),
+    "default_to_square": True,  # otherwise a size of one number is the length of the shorter side
+    "resample": Resampling.BICUBIC,
+    "do_center_crop": False,
+    "crop_size": 224,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_IMAGENET_COLOURS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_CLIP_COLOURS = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_BY_SHORTER_SIDE = {"default_to_square": False, "do_center_crop": True}
+_CLIP = {"size": {"shortest_edge": 224}, **_BY_SHORTER_SIDE, **_CLIP_COLOURS}
+_MOBILENET = {"size": {"shortest_edge": 256}, "resample": Resampling.BILINEAR, **_BY_SHORTER_SIDE}
+# Where each class's defaults differ from the common ones.
+_CLASSES: dict[str, Settings] = {
+    "Beit": {},
+    "Bit": _CLIP,
+    "Blip": {"size": (384, 384), **_CLIP_COLOURS},
+    "ChineseCLIP": _CLIP,
+    "CLIP": _CLIP,
+    "ConvNext": {"size": {"shortest_edge": 384}, "default_to_square": False},
+    "DeiT": {"size": (256, 256), "do_center_crop": True},
+    "MobileNetV1": _MOBILENET,
+    "MobileNetV2": _MOBILENET,
+    "Pvt": _IMAGENET_COLOURS,
+    "Siglip": {"default_to_square": False},
+    "ViT": {"resample": Resampling.BILINEAR},
+}
+_CLASS_SUFFIX = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
+_CONVNEXT_CROP_SHARE = 0.875
+_CONVNEXT_SQUASHES_FROM = 384  # pixels a side
+
+
+def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None = None) -> Preprocessing:
+    """The preprocessing of the model in `folder`, whose `config.json` is `config`.
+
+    `usual_class` applies if no file names one. `shape` is the only size that the model takes, if it has one.
+    """
+    stored = _stored(folder)
+    kind = _class_of(stored, config) or usual_class
+    settings = {**_COMMON, **_CLASSES[kind], **stored}
+    resize, crops = _resize_and_crops(kind, settings)
+    if resize is None and not crops:
+        resize = shape  # this changes only images that such a model would reject
+    output = crops[-1] if crops else resize or pair(_size(settings, "size"))
+    if not isinstance(output, tuple):
+        raise ValueError(
+            f"its {kind} processor keeps each image's proportions, but all inputs must have one size; "
+            "set do_center_crop and crop_size"
+        )
+    if shape and output != shape:
+        raise ValueError(f"its preprocessing gives images of size {output}, but the model takes {shape}")
+    if settings.get("do_pad") and settings.get("pad_size") and _size(settings, "pad_size") != output:
+        raise ValueError(f"its processor's pad_size={settings['pad_size']} is not supported")
+    normalise = settings["do_normalize"]
+    return Preprocessing(
+        shape=output,
+        channels=config.get("num_channels", 3),
+        resize=resize,
+        first_crop=crops[0] if len(crops) > 1 else None,
+        require_shape=resize is None and not crops,
+        resample=Resampling.BILINEAR if settings["resample"] is None else settings["resample"],
+        rescale=settings["rescale_factor"] if settings["do_rescale"] else 1.0,
+        mean=settings["image_mean"] if normalise else 0.0,
+        std=settings["image_std"] if normalise else 1.0,
+    )
+
+
+def _stored(folder: Path) -> Settings:
+    """As in transformers, settings nested in a whole processor's file take precedence."""
+    nested = files.read_json(folder / _NESTED).get("image_processor") if (folder / _NESTED).exists() else None
+    return files.read_json(folder / _ALONE) if nested is None else dict(nested)
+
+
+def _class_of(stored: Settings, config: Settings) -> str | None:
+    """The key in `_CLASSES` of the class that the checkpoint names, if it names one."""
+    for source in (stored, config):
+        if {"AutoImageProcessor", "AutoFeatureExtractor"} & set(source.get("auto_map") or ()):
+            raise ValueError(
+                f"its image processor is code of its own, which is never run: {source['auto_map']}"
+            )
+        if name := source.get("image_processor_type") or source.get("feature_extractor_type"):
+            if (kind := _CLASS_SUFFIX.sub("", name)) not in _CLASSES:
+                raise ValueError(
+                    f"its image processor {name} is not supported; use one of {', '.join(_CLASSES)}"
+                )
+            return kind
+    return None
+
+
+def _resize_and_crops(kind: str, settings: Settings) -> tuple[Size | int | None, list[Size]]:
+    if settings.get("use_square_size"):  # versions of transformers disagree on the side of that square
+        raise ValueError("its processor's use_square_size is not supported; give size a height and a width")
+    crops = [pair(_size(settings, "crop_size"))] if settings["do_center_crop"] else []
+    if not settings["do_resize"]:
+        return None, crops
+    size = _size(settings, "size")
+    if kind != "ConvNext":
+        return size, crops
+    if not isinstance(size, int):
+        raise ValueError(f"its ConvNext processor needs a size with shortest_edge, not {settings['size']}")
+    if size >= _CONVNEXT_SQUASHES_FROM:
+        return pair(size), crops
+    return int(size / (settings.get("crop_pct") or _CONVNEXT_CROP_SHARE)), [pair(size), *crops]
+
+
+def _size(settings: Settings, name: str) -> Size | int:
+    """The setting `name` as (height, width), or as the length of the shorter side."""
+    size = settings[name]
+    if isinstance(size, int) and name == "size" and not settings["default_to_square"]:
+        return size
+    if isinstance(size, int | list | tuple):
+        return pair(size)
+    sides = {key: side for key, side in dict(size or {}).items() if side is not None}
+    if sides.keys() == {"height", "width"}:
+        return sides["height"], sides["width"]
+    if sides.keys() == {"shortest_edge"} and name == "size":
+        return int(sides["shortest_edge"])
+    raise ValueError(f"its processor's {name}={size} is not supported; give it a height and a width")

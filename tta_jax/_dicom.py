@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import extras
+from tta_jax import _dicom_display, _dicom_file
 
 SUFFIXES = {".dcm", ".dicom"}
 
@@ -16,7 +17,5 @@ def require_extra() -> None:
 
 def read(file: BinaryIO) -> Image.Image:
     """Eight-bit pixels, scaled by this file's own settings and values alone."""
-    from tta_jax import _dicom_display, _dicom_file  # both import pydicom
-
     header, stored = _dicom_file.first_frame(file)
     return Image.fromarray(np.round(255 * _dicom_display.levels(stored, header)).astype(np.uint8))

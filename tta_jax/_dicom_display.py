@@ -4,11 +4,15 @@ pydicom computes windows and expands segmented palettes. Tables are indexed here
 wrap the index of an eight-bit table at 256 and read a big-endian palette in the wrong byte order.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydicom import Dataset, pixels
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 
 def levels(stored: np.ndarray, header: Dataset) -> np.ndarray:
@@ -70,6 +74,8 @@ def _first(value: Any) -> float | None:
 
 
 def _windowed(values: np.ndarray, centre: float, width: float, function: str) -> np.ndarray:
+    from pydicom import Dataset, pixels
+
     window = Dataset()
     window.WindowCenter, window.WindowWidth = centre, width
     # LINEAR is defined for widths from 1. Maps of small quantities have narrower ones.
@@ -96,6 +102,8 @@ def _padding(stored: np.ndarray, header: Dataset) -> np.ndarray:
 
 def _palette(header: Dataset) -> np.ndarray:
     """[entries, 3 or 4], from 0 to 1."""
+    from pydicom import pixels
+
     descriptor = header.RedPaletteColorLookupTableDescriptor
     if "RedPaletteColorLookupTableData" in header:
         tables = [

@@ -1,28 +1,24 @@
 """A DICOM file's header and the stored values of its first frame. Later frames are never read."""
 
+from __future__ import annotations
+
 import functools
 import io
 import math
 import zlib
 from collections.abc import Callable
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
-import pydicom
-from pydicom import filereader, pixels, uid
-from pydicom.datadict import keyword_for_tag
 
 from tta_jax.models._preprocessing import check_size
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 MAX_DEFLATED_HEADER = 16_000_000  # bytes, once inflated
 _MAX_PIXEL_BYTES = 12  # three samples of 32 bits
 _META_GROUP = 2
-# By (implicit VR, little endian), for files that do not name their transfer syntax.
-_PLAIN_SYNTAXES = {
-    (True, True): uid.ImplicitVRLittleEndian,
-    (False, True): uid.ExplicitVRLittleEndian,
-    (False, False): uid.ExplicitVRBigEndian,
-}
 
 
 class _Element(NamedTuple):
@@ -34,8 +30,10 @@ class _Element(NamedTuple):
     length: int
 
 
-def first_frame(file: BinaryIO) -> tuple[pydicom.Dataset, np.ndarray]:
+def first_frame(file: BinaryIO) -> tuple[Dataset, np.ndarray]:
     """The header, and values of shape [rows, columns], or [rows, columns, 3] as RGB."""
+    from pydicom import filereader, pixels, uid
+
     filereader.read_preamble(file, force=True)
     meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != _META_GROUP)
     syntax = meta.get("TransferSyntaxUID")
@@ -43,7 +41,10 @@ def first_frame(file: BinaryIO) -> tuple[pydicom.Dataset, np.ndarray]:
         file, header, element = _inflate_first_frame(file)
     else:  # `force`: old archives have no preamble
         header, element = _read_header(file, functools.partial(filereader.read_partial, force=True))
-    syntax = syntax or _PLAIN_SYNTAXES[header.original_encoding]  # type: ignore[index]
+    if not syntax:  # pydicom has worked out the encoding from the first element
+        implicit, little_endian = header.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+        syntax = uid.ImplicitVRLittleEndian if implicit else explicit
     if syntax not in uid.AllTransferSyntaxes:
         raise ValueError(f"its transfer syntax, {syntax}, is not a standard one; export it uncompressed")
     if not syntax.is_compressed:
@@ -64,12 +65,14 @@ def first_frame(file: BinaryIO) -> tuple[pydicom.Dataset, np.ndarray]:
     return header, stored
 
 
-def _read_header(file: BinaryIO, read: Callable[..., pydicom.Dataset]) -> tuple[pydicom.Dataset, _Element]:
+def _read_header(file: BinaryIO, read: Callable[..., Dataset]) -> tuple[Dataset, _Element]:
     """All that precedes the pixel data, and where that is.
 
     `pixel_array(path)` would parse the header again, and fail where a file's encoding is not the one
     that it declares.
     """
+    from pydicom.datadict import keyword_for_tag
+
     found = []
 
     def at_pixels(tag: int, vr: str | None, length: int) -> bool:
@@ -85,13 +88,15 @@ def _read_header(file: BinaryIO, read: Callable[..., pydicom.Dataset]) -> tuple[
     return header, found[0]
 
 
-def _frame_bytes(header: pydicom.Dataset) -> int:
+def _frame_bytes(header: Dataset) -> int:
     samples = 2 if header.PhotometricInterpretation == "YBR_FULL_422" else header.SamplesPerPixel
     return math.ceil(header.Rows * header.Columns * samples * header.BitsAllocated / 8)
 
 
-def _inflate_first_frame(file: BinaryIO) -> tuple[BinaryIO, pydicom.Dataset, _Element]:
+def _inflate_first_frame(file: BinaryIO) -> tuple[BinaryIO, Dataset, _Element]:
     """The start of the deflated data set. pydicom would inflate it all before any size could be checked."""
+    from pydicom import filereader
+
     start = file.tell()
 
     def inflated(size: int) -> io.BytesIO:

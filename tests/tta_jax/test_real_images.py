@@ -412,7 +412,7 @@ def test_dicom_that_would_be_misread_is_refused(classifier, tmp_path, tags, caus
 
 
 def directory(order, entries):
-    """A TIFF header and directory, from {tag: (type, count, format, *values)}. Its data starts at byte 512."""
+    """A TIFF header and directory, from {tag: (type, count, format, *values)}. Data starts at byte 512."""
     content = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(entries))
     for tag, (kind, count, form, *values) in sorted(entries.items()):
         content += struct.pack(f"{order}HHI4s", tag, kind, count, struct.pack(order + form, *values))

@@ -60,5 +60,5 @@ def _discard_on_failure(folder: Path) -> None:
         else:
             show_others(message, *arguments, **options)
 
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show
     warnings.filterwarnings("always", _FAILURE.pattern)

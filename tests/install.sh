@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as a wheel and from a git URL, and runs both main jobs from another folder.
-# Then adds each extra beside PyTorch and transformers, which must keep working.
+# Then, with the last Python, adds each extra beside PyTorch and transformers, which must keep working.
 # Usage: tests/install.sh PYTHON...    Set UV to uv's path to install the dependencies faster.
 set -euo pipefail
 unset PYTHONPATH
@@ -48,9 +48,14 @@ check_extras() (
     done
     # These are large, so it is enough that they would change nothing that is installed.
     "$bin/pip" freeze --exclude dp-jax > installed.txt
-    for extra in "[cuda]" "[tpu]"; do
-        "$bin/pip" install --quiet --dry-run --constraint installed.txt "$wheel$extra"
-        echo "PASSED: dp-jax$extra resolves beside PyTorch"
+    for pair in cuda:jax-cuda12-plugin tpu:libtpu; do
+        extra="[${pair%:*}]" plugin="${pair#*:}"
+        if "$bin/pip" index versions "$plugin" &> /dev/null; then
+            "$bin/pip" install --quiet --dry-run --constraint installed.txt "$wheel$extra"
+            echo "PASSED: dp-jax$extra resolves beside PyTorch"
+        else
+            echo "NOT CHECKED: dp-jax$extra, since the index has no $plugin for this system"
+        fi
     done
 )
 
@@ -71,6 +76,6 @@ for python in "${@:-python3}"; do
     "$bin/pip" install --quiet --no-cache-dir "$url"
     run_jobs
     echo "PASSED: the git URL on $("$bin/python" --version)"
-
-    check_extras
 done
+
+check_extras

@@ -9,7 +9,7 @@ after a name stands for an invisible character, and `ledger_v2.sqlite` is the sa
 | 2 | 1 | dee, eve1 and gil, whom `--copies same` joined to dee1, eve and fay1 |
 | 3 | 2 | bob, fay, ivy, and an id of one invisible character; from here on, by the column who1 |
 | 4 | 7 | cy, ivy1, and an id of another invisible character |
-| 5 | 4 | ivy2 |
+| 5 | 4 | ivy2. It skipped joe1, who could not afford four uses, but noted his file |
 """
 
 import shutil
@@ -96,6 +96,13 @@ def test_files_and_the_column_of_ids_are_known_under_their_new_spellings(path, t
         claim(path, ["robert"], 1, files=[("robert", scan)])
     claim(path, ["robert"], 1, files=[("robert", scan)], copies="same").charge()
     assert spending(path)["bob"] == pytest.approx(SPENT["bob"] + 1)
+
+
+def test_the_file_of_a_person_who_was_never_charged_is_still_theirs(path, tmp_path):
+    (scan := tmp_path / "scan").write_text("scan-j")
+    assert claim(path, ["joe"], 12, files=[("joe", scan)]).admitted == [True]
+    with pytest.raises(ValueError, match="'eve' is a copy"):
+        claim(path, ["eve"], 1, files=[("eve", scan)])
 
 
 def test_whatever_is_written_has_a_version_that_the_first_release_refuses(path, tmp_path):

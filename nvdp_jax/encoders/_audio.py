@@ -1,8 +1,11 @@
 """Decoding an audio file, which may be damaged, huge or not audio at all."""
 
+import io
 import math
 import os
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +15,13 @@ from _dp_io import extras
 LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
 _MOST_CHANNELS = 8
 _LOUDEST = 1e12  # full scale is 1; sums of squares must fit float32
+_WAV_HEADER_BYTES, _MOST_SAMPLE_BYTES = 2**16, 8
+_CANCELLED = 0.1  # the power of the channels' sum, as a share of what unrelated channels would give
+
+
+class Sound(NamedTuple):
+    mono: np.ndarray
+    channels_cancel: bool  # as when one is wired in reverse, so that their mean is nearly silent
 
 
 def require_extra() -> None:
@@ -19,7 +29,7 @@ def require_extra() -> None:
         extras.load(module, extra="audio", needed_for="reading audio")
 
 
-def read(path: Path, *, rate: int, samples: int) -> np.ndarray:
+def read(path: Path, *, rate: int, samples: int) -> Sound:
     """The start of a clip as at most `samples` finite mono samples at `rate`. Raises ValueError otherwise."""
     import soundfile
     import soxr
@@ -27,15 +37,45 @@ def read(path: Path, *, rate: int, samples: int) -> np.ndarray:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ValueError("it does not exist or is not a file")
-        with soundfile.SoundFile(os.fsencode(path)) as file:
-            if not LOWEST_RATE <= (own_rate := file.samplerate) <= HIGHEST_RATE:
-                raise ValueError(f"its rate of {own_rate} Hz is outside {LOWEST_RATE} to {HIGHEST_RATE}")
-            if file.channels > _MOST_CHANNELS:
-                raise ValueError(f"it has over {_MOST_CHANNELS} channels")
-            channels = file.read(math.ceil(samples * own_rate / rate), dtype="float32", always_2d=True)
+        # Windows takes bytes for a name in the local code page. Elsewhere, only bytes can spell every name.
+        name = str(path) if sys.platform == "win32" else os.fsencode(path)
+        channels, own_rate = _decode(name, rate, samples)
+        if not channels.size and (mended := _unfinished_wav(path, own_rate * samples // rate + 1)):
+            channels, own_rate = _decode(mended, rate, samples)
     except (soundfile.SoundFileError, OSError, TypeError) as error:  # TypeError: a name ending in .raw
         raise ValueError(getattr(error, "error_string", error)) from error
     if not channels.size or not np.abs(channels).max() < _LOUDEST:
         raise ValueError("it is empty, or its samples are far past full scale")
     mono = channels.mean(axis=1)
-    return (mono if own_rate == rate else soxr.resample(mono, own_rate, rate))[:samples]
+    cancels = channels.sum(axis=1).var(dtype=float) < _CANCELLED * channels.var(axis=0, dtype=float).sum()
+    return Sound((mono if own_rate == rate else soxr.resample(mono, own_rate, rate))[:samples], bool(cancels))
+
+
+def _decode(source: str | bytes | io.BytesIO, rate: int, samples: int) -> tuple[np.ndarray, int]:
+    """The channels [T, C] for as long as `samples` last at `rate`, and their own rate."""
+    import soundfile
+
+    class Stream(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            """Or soundfile seeks after reading, which fails in a FLAC file that does not state its length."""
+            return False
+
+    with Stream(source) as file:
+        if not LOWEST_RATE <= (own_rate := file.samplerate) <= HIGHEST_RATE:
+            raise ValueError(f"its rate of {own_rate} Hz is outside {LOWEST_RATE} to {HIGHEST_RATE}")
+        if file.channels > _MOST_CHANNELS:
+            raise ValueError(f"it has over {_MOST_CHANNELS} channels")
+        frames = min(math.ceil(samples * own_rate / rate), file.frames)
+        return file.read(frames, dtype="float32", always_2d=True), own_rate
+
+
+def _unfinished_wav(path: Path, frames: int) -> io.BytesIO | None:
+    """The start of a WAV file whose writer, such as a pipe, never went back to fill in the length.
+
+    libsndfile reads such a file to its end only if its first size is 8, as its own unfinished files have.
+    """
+    with path.open("rb") as file:
+        if file.read(8)[:4] != b"RIFF":
+            return None
+        start = file.read(_WAV_HEADER_BYTES + frames * _MOST_CHANNELS * _MOST_SAMPLE_BYTES)
+    return io.BytesIO(b"RIFF" + (8).to_bytes(4, "little") + start)

@@ -40,19 +40,27 @@ class ClipReader:
 
     def prepare(self, cells: tuple[str, ...]) -> Clip | None:
         """The clip at a path, cut to `max_tokens` frames; None, with a warning, if it is unusable."""
+        shown = repr(cells[0][:_PATH_SHOWN])
         try:
-            return self._decode(Path(cells[0]).absolute())[0]
+            clip, sound = self._decode(Path(cells[0]).absolute())
         except ValueError as error:
-            terminal.warn(f"cannot read {cells[0][:_PATH_SHOWN]!r}: {error}")
+            terminal.warn(f"cannot read {shown}: {error}")
             return None
+        if sound.channels_cancel:
+            terminal.warn(
+                f"the channels of {shown} cancel, so their mean, which the encoder hears, is nearly silent; "
+                "save one channel alone"
+            )
+        return clip
 
-    def _decode(self, path: Path) -> tuple[Clip, np.ndarray]:
+    def _decode(self, path: Path) -> tuple[Clip, _audio.Sound]:
         most = self._network.most_samples(self.max_tokens)
-        read = _audio.read(path, rate=self._rate, samples=most + 1)  # the extra sample reveals a cut
-        if not (frames := self._network.frames(len(kept := read[:most]))):
+        sound = _audio.read(path, rate=self._rate, samples=most + 1)  # the extra sample reveals a cut
+        if not (frames := self._network.frames(len(kept := sound.mono[:most]))):
             raise ValueError("it is shorter than one frame")
         key = hashlib.sha256(kept.tobytes()).digest()
-        return Clip(length=frames, cut=len(read) > most, key=key, path=path), kept
+        clip = Clip(length=frames, cut=len(sound.mono) > most, key=key, path=path)
+        return clip, sound._replace(mono=kept)
 
     def collate(self, items: Sequence[Clip], mask: np.ndarray) -> Inputs:
         rows, frames = mask.shape
@@ -60,12 +68,12 @@ class ClipReader:
         samples = np.zeros(rows, np.int32)
         for row, item in enumerate(items):
             try:
-                found, kept = self._decode(item.path)
+                found, sound = self._decode(item.path)
             except ValueError:
                 found = None
             if found != item:
                 raise OSError(f"{item.path} changed or disappeared while it was in use")
-            clip = kept.astype(np.float64)
+            clip = sound.mono.astype(np.float64)
             if self._normalise:
                 clip = (clip - clip.mean()) / np.sqrt(clip.var() + _VARIANCE_FLOOR)
             waveform[row, : len(clip)], samples[row] = clip, len(clip)

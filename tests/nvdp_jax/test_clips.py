@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import struct
 import sys
 from pathlib import Path
 
@@ -95,6 +96,75 @@ def test_paths_without_a_clip_give_none_and_are_named(encoder, tmp_path, capsys)
     warnings = capsys.readouterr().err
     assert warnings.count("cannot read") == len(names)
     assert "missing.wav': it does not exist" in warnings
+
+
+def test_a_flac_file_that_does_not_state_its_length_is_read_to_its_end(encoder, tmp_path):
+    path = CHECKPOINT.parent / "saved_by_tools" / "unknown_length.flac"
+    stated = bytearray(path.read_bytes())
+    stated[22:26] = struct.pack(">I", 16_000)  # STREAMINFO's count of samples
+    (tmp_path / "stated.flac").write_bytes(stated)
+    expected = soundfile.read(tmp_path / "stated.flac")[0]
+    assert len(expected) == 16_000
+    np.testing.assert_allclose(
+        waveform(encoder, (str(path),)), (expected - expected.mean()) / expected.std(), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("whole", "data"), [(0, 0), (36, 0), (2**32 - 1, 0), (2**32 - 1, 2**32 - 1)])
+def test_a_wav_file_whose_sizes_were_never_filled_in_is_read_to_its_end(encoder, tmp_path, whole, data):
+    cells = clip(path := tmp_path / "a.wav", tone(44_100), 44_100)
+    expected, content = waveform(encoder, cells), bytearray(path.read_bytes())
+    content[4:8], content[40:44] = struct.pack("<I", whole), struct.pack("<I", data)
+    path.write_bytes(content)
+    np.testing.assert_array_equal(waveform(encoder, cells), expected)
+
+
+def test_a_tag_after_a_flac_files_sound_is_not_decoded(encoder, tmp_path):
+    cells = clip(path := tmp_path / "a.flac", tone(16_000))
+    path.write_bytes(path.read_bytes() + b"TAG" + bytes(125))
+    assert len(waveform(encoder, cells)) == 8_000
+
+
+@pytest.mark.parametrize(
+    ("gains", "warnings"),
+    [
+        ([1, -1], 1),
+        ([1, -0.8], 1),
+        ([1, 1, -1, -1], 1),
+        ([1, 1], 0),
+        ([1] + [0] * 7, 0),
+        ([0, 0], 0),
+        ([1], 0),
+    ],
+)
+def test_channels_that_cancel_are_pointed_out_once(encoder, tmp_path, capsys, gains, warnings):
+    waveform(encoder, clip(tmp_path / "a.wav", 0.1 + np.outer(tone(16_000), gains)))
+    assert capsys.readouterr().err.count("a.wav' cancel") == warnings
+
+
+def test_on_windows_a_name_reaches_libsndfile_as_wide_characters(encoder, tmp_path, monkeypatch):
+    class WindowsLibrary:
+        def sf_wchar_open(self, name, *rest):
+            return library.sf_open(os.fsencode(name), *rest)
+
+        def sf_open(self, name, *rest):
+            return library.sf_open(os.fsencode(name.decode("cp1252", "replace")), *rest)
+
+        def __getattr__(self, name):
+            return getattr(library, name)
+
+    cells, library = clip(tmp_path / "café 好.wav", tone(16_000)), soundfile._snd
+    with monkeypatch.context() as patch:
+        patch.setattr(soundfile, "_snd", WindowsLibrary())
+        patch.setattr(sys, "platform", "win32")
+        item = encoder.prepare(cells)
+    assert item.length == 24
+
+
+def test_a_name_that_is_not_utf_8_is_read(encoder, tmp_path):
+    clip(tmp_path / "a.wav", tone(16_000))
+    path = (tmp_path / "a.wav").rename(tmp_path / os.fsdecode(b"caf\xe9.wav"))
+    assert encoder.prepare((str(path),)).length == 24
 
 
 def test_the_same_samples_share_a_key_whatever_the_file(encoder, tmp_path):

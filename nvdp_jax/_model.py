@@ -253,7 +253,7 @@ class Model:
             if not (folder / part).is_dir():  # or the encoder's path would be taken for a Hub id
                 raise FileNotFoundError(f"{folder} has no {part} folder")
         receiver = None if label_column is None else Receiver.load(folder)
-        encoder = _load.load(folder / _ENCODER, max_tokens=max_tokens)
+        encoder = _load.load(folder / _ENCODER, max_tokens=max_tokens, trained=True)
         with formats.parsing(path):
             if max(layers) > encoder.depth:
                 raise ValueError(f"the encoder has no layer {max(layers)}")

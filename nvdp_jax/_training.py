@@ -174,7 +174,7 @@ def train(
         table.cells(label_column, option="--label-column")
     if not isinstance(encoder, Encoder):
         encoder = _load.load(
-            encoder, max_tokens=_PAPERS_TOKENS if paper and max_tokens is None else max_tokens
+            encoder, max_tokens=max_tokens, default_at_most=_PAPERS_TOKENS if paper else None
         )
     columns = _rows.columns(table, encoder, text_columns, audio_column)
     frozen = freeze if paper else not fine_tune

@@ -83,17 +83,16 @@ class Layout:
 
     def read_params(self, folder: Path, network: Network) -> Any:
         """The parameters in `folder`. Task heads are ignored; a missing or misshapen tensor is an error."""
-        path = folder / checkpoints.WEIGHTS
-        stored = {self._current(name): value for name, value in checkpoints.read_tensors(path)[0].items()}
+        stored = {self._current(name): value for name, value in checkpoints.read_weights(folder)[0].items()}
 
         def take(tensor: Tensor, block: int = 0) -> np.ndarray:
             if (name := tensor.theirs.format(block)) not in stored:
-                raise ValueError(f"{path} lacks the tensor {name}")
+                raise ValueError(f"{folder} lacks the tensor {name}")
             value = stored.pop(name)  # so that the model is never in memory twice
             if value.shape != tensor.shape:
-                raise ValueError(f"{name} in {path} has shape {value.shape}; {CONFIG} says {tensor.shape}")
+                raise ValueError(f"{name} in {folder} has shape {value.shape}; {CONFIG} says {tensor.shape}")
             if not jax.dtypes.issubdtype(value.dtype, np.floating):
-                raise ValueError(f"{name} in {path} is {value.dtype}; quantised weights are not supported")
+                raise ValueError(f"{name} in {folder} is {value.dtype}; quantised weights are not supported")
             return np.asarray(tensor.convert(value), np.float32, order="C")
 
         flat, depth = {}, network.num_hidden_layers

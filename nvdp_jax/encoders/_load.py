@@ -4,7 +4,7 @@ from pathlib import Path
 
 from _dp_io import checkpoints, files
 from accounting import _checks
-from nvdp_jax.encoders import _clips, _tokenizer
+from nvdp_jax.encoders import _clips, _tokenizer, _tokenizer_files
 from nvdp_jax.encoders._bert import Bert
 from nvdp_jax.encoders._bert_checkpoint import BERT, ROBERTA
 from nvdp_jax.encoders._checkpoint import CONFIG
@@ -15,10 +15,21 @@ from nvdp_jax.encoders._wav2vec2_checkpoint import WAV2VEC2
 _LAYOUTS = (BERT, ROBERTA, WAV2VEC2)
 
 
-def load(id_or_dir: str | Path, *, max_tokens: int | None = None) -> Encoder:
+def load(
+    id_or_dir: str | Path,
+    *,
+    max_tokens: int | None = None,
+    default_at_most: int | None = None,
+    trained: bool = False,
+) -> Encoder:
     """The encoder in a folder or on the Hugging Face Hub.
 
-    Rows are cut to `max_tokens` tokens or frames, or to the encoder's own limit if that is lower.
+    Args:
+        id_or_dir: The checkpoint.
+        max_tokens: Where rows are cut, in tokens or frames, unless the network's own limit is lower. By
+            default it is the length that the checkpoint's tokenizer states.
+        default_at_most: A ceiling for that default.
+        trained: Whether this is the copy in a model's folder, which must tokenise as it did in training.
     """
     if max_tokens is not None:
         max_tokens = _checks.integer("max_tokens", max_tokens)
@@ -32,12 +43,18 @@ def load(id_or_dir: str | Path, *, max_tokens: int | None = None) -> Encoder:
     reader: Reader
     if isinstance(network, Wav2Vec2):
         reader = _clips.ClipReader(
-            checkpoints.locate(id_or_dir, _clips.FILES), network, max_tokens=max_tokens
+            checkpoints.locate(id_or_dir, _clips.FILES), network, max_tokens=max_tokens or default_at_most
         )
     else:
         assert isinstance(network, Bert)
-        folder = checkpoints.locate(id_or_dir, _tokenizer.FILES)
-        reader = _tokenizer.Tokenizer(folder, network, max_tokens=max_tokens)
-    params = layout.read_params(checkpoints.locate(id_or_dir, [checkpoints.WEIGHTS]), network)
+        folder = checkpoints.locate(id_or_dir, _tokenizer_files.FILES)
+        source = (
+            _tokenizer_files.read_saved(folder)
+            if trained
+            else _tokenizer_files.read_checkpoint(folder, stored)
+        )
+        default = min(filter(None, (source.usual_length, default_at_most)), default=None)
+        reader = _tokenizer.Tokenizer(source, network, max_tokens=max_tokens or default)
+    params = layout.read_params(checkpoints.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
     audio = isinstance(network, Wav2Vec2)
     return Encoder(audio=audio, network=network, params=params, reader=reader, layout=layout)

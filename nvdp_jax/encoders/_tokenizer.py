@@ -1,4 +1,4 @@
-"""Text to token ids, with padding and truncation set here, whatever the checkpoint stored."""
+"""Text to token ids, without the padding and the length that tokenizer.json may store."""
 
 import dataclasses
 import hashlib
@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from _dp_io import files
 from nvdp_jax.encoders._bert import Bert
 from nvdp_jax.encoders._inputs import Inputs, Item
+from nvdp_jax.encoders._tokenizer_files import TokenizerFiles
 
-_TOKENIZER, _SETTINGS = FILES = ("tokenizer.json", "tokenizer_config.json")
 _CHARACTERS_PER_TOKEN = 100  # far above real text; it bounds the work that one huge row can cause
 
 
@@ -26,29 +25,30 @@ class Tokens(Item):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, network: Bert, *, max_tokens: int | None) -> None:
-        path = folder / _TOKENIZER
+    def __init__(self, source: TokenizerFiles, network: Bert, *, max_tokens: int | None) -> None:
         self.max_tokens = limit = min(max_tokens or network.max_tokens, network.max_tokens)
-        self._last_type = network.type_vocab_size - 1
-        self._stored = files.read_json(path)
-        self._settings = _portable_settings(folder / _SETTINGS)
+        self._source, self._last_type = source, network.type_vocab_size - 1
         try:
             self._whole = self._build(None)
-            special = len(self._whole.encode_batch([("", "")])[0].ids)
+            single, special = (len(self._whole.encode_batch([row])[0].ids) for row in ("", ("", "")))
         except Exception as error:  # before version 1, tokenizers raises bare Exceptions
-            raise ValueError(f"{path} is not a usable tokenizer: {error}") from error
-        if max(self._whole.get_vocab().values(), default=network.vocab_size) >= network.vocab_size:
+            raise ValueError(f"what {source.folder} holds is not a usable tokenizer: {error}") from error
+        ids = [*self._whole.get_vocab().values(), *self._whole.encode_batch([("", "")])[0].ids]
+        if max(ids, default=network.vocab_size) >= network.vocab_size:
             raise ValueError(
-                f"the tokens of {path} do not fit the encoder's vocabulary of {network.vocab_size}"
+                f"the tokens of {source.folder} do not fit the encoder's vocabulary of {network.vocab_size}"
             )
         if limit <= special:
             raise ValueError(f"max_tokens must be above the encoder's {special} special tokens, got {limit}")
-        truncation = {"max_length": limit, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
-        self._cutting = self._build(truncation)
+        self._opening_second = max(special - single - 1, 0)  # RoBERTa opens a second text with a separator
+        side = "Left" if source.cuts_left else "Right"
+        self._cutting = self._build(
+            {"max_length": limit, "strategy": "LongestFirst", "direction": side, "stride": 0}
+        )
 
     def _build(self, truncation: dict[str, Any] | None) -> Any:
         # The JSON is the same in every version of tokenizers, while the methods changed in version 1.
-        settings = {**self._stored, "padding": None, "truncation": truncation}
+        settings = {**self._source.pipeline, "padding": None, "truncation": truncation}
         built: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
         return built.compile() if hasattr(built, "compile") else built
 
@@ -57,7 +57,8 @@ class Tokenizer:
         if not all(text.strip() for text in cells):
             return None
         characters = _CHARACTERS_PER_TOKEN * self.max_tokens
-        kept = tuple(text[:characters].encode(errors="replace").decode() for text in cells)  # no surrogates
+        part = slice(-characters, None) if self._source.cuts_left else slice(characters)
+        kept = tuple(text[part].encode(errors="replace").decode() for text in cells)  # no surrogates
         batch = [kept[0] if len(kept) == 1 else kept]
         (encoding,) = self._whole.encode_batch(batch)
         if too_long := len(encoding.ids) > self.max_tokens:
@@ -70,12 +71,17 @@ class Tokenizer:
             key=hashlib.sha256(json.dumps(cells).encode()).digest(),
             ids=np.array(ids, np.int32),
             types=np.minimum(encoding.type_ids, self._last_type).astype(np.int8),
-            second_from=len(ids) if len(kept) == 1 else self._end_of_first(kept[0], ids),
+            second_from=len(ids) if len(kept) == 1 else self._end_of_first(kept, ids),
         )
 
-    def _end_of_first(self, first: str, pair: list[int]) -> int:
+    def _end_of_first(self, texts: tuple[str, ...], pair: list[int]) -> int:
         """The index after the separator that closes the first text. RoBERTa's segment ids do not tell."""
-        alone = self._whole.encode_batch([first])[0].ids
+        if self._source.cuts_left:  # the texts keep their ends, so the second is matched backwards
+            alone = self._whole.encode_batch([texts[1]])[0].ids
+            backwards = zip(reversed(alone), reversed(pair), strict=False)
+            shared = next((index for index, (a, b) in enumerate(backwards) if a != b), len(alone))
+            return len(pair) - shared - self._opening_second
+        alone = self._whole.encode_batch([texts[0]])[0].ids
         parted = (index for index, (a, b) in enumerate(zip(alone, pair, strict=False)) if a != b)
         return next(parted, len(alone) - 1) + 1
 
@@ -87,16 +93,4 @@ class Tokenizer:
         return Inputs(mask, second, ids=ids, types=types)
 
     def write(self, folder: Path) -> None:
-        (folder / _TOKENIZER).write_text(json.dumps(self._stored), encoding="utf-8")
-        if self._settings:
-            files.write_json(folder / _SETTINGS, self._settings)
-
-
-def _portable_settings(path: Path) -> dict[str, Any]:
-    """What transformers needs to build the same tokenizer, such as casing, and nothing that holds a path."""
-    stored = files.read_json(path) if path.is_file() else {}
-    return {
-        key: value
-        for key, value in stored.items()
-        if isinstance(value, int) or key == "tokenizer_class" or key.endswith("_token")
-    }
+        self._source.write(folder)

@@ -189,6 +189,19 @@ def test_task_prefixes_and_older_tensor_names_load(tmp_path, name):
     np.testing.assert_equal(jax.device_get(load(folder).params), jax.device_get(tiny(name).params))
 
 
+def test_a_checkpoint_in_shards_loads(tmp_path):
+    folder = copy_of("bert", tmp_path)
+    tensors = checkpoints.read_tensors(folder / "model.safetensors")[0]
+    shards = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        checkpoints.write_tensors(
+            folder / shard, {name: tensors[name] for name in shards if shards[name] == shard}
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "model.safetensors").unlink()
+    np.testing.assert_equal(jax.device_get(load(folder).params), jax.device_get(tiny("bert").params))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_checkpoints_load_as_float32(tmp_path, dtype):
     folder = copy_of("bert", tmp_path)
@@ -308,7 +321,7 @@ def test_text_encoders_and_their_copies_match_transformers(tmp_path, name, long)
         return tokenizer(*texts[row], truncation=True, max_length=512, return_tensors="pt")
 
     texts = [("It's charming: naïve, 好 🙂",), ("Who?", "Nobody.")] + long * [("so dull " * 400,)]
-    encoder = load(name)
+    encoder = load(name, max_tokens=512)
     encoder.write(tmp_path / "copy")
     assert_matches_transformers(encoder, (name, tmp_path / "copy"), texts, inputs)
 

@@ -18,9 +18,7 @@ def _option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text)
 
 
-Data = Annotated[
-    str, typer.Argument(metavar="DATA", help="A .csv, .tsv (unquoted) or .jsonl file, or tfds:NAME:SPLIT.")
-]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="A .csv, .tsv or .jsonl file, or tfds:NAME:SPLIT.")]
 ReleaseFile = Annotated[Path, typer.Argument(metavar="FILE", help="A file that `nvdp release` wrote.")]
 ModelFolder = Annotated[Path, _option("The folder that `nvdp train` wrote.", "--model")]
 TextColumns = Annotated[
@@ -28,6 +26,10 @@ TextColumns = Annotated[
 ]
 AudioColumn = Annotated[str | None, _option("The column of clips' paths, relative to DATA's folder.")]
 LabelColumn = Annotated[str | None, _option("The column of classes or scores.")]
+Quoting = Annotated[
+    str | None,
+    _option("How the table quotes cells: standard, backslash or none. By default its header decides."),
+]
 TaskName = Annotated[str | None, _option("classification or regression; by default, told from the labels.")]
 NoPrivacy = Annotated[bool, _option("Add no noise. There is no guarantee.", "--no-privacy")]
 InsecureSeed = Annotated[int | None, _option("Make the run repeatable. There is no guarantee.")]
@@ -48,6 +50,7 @@ def train_command(
     text_columns: TextColumns = None,
     audio_column: AudioColumn = None,
     label_column: LabelColumn = None,
+    quoting: Quoting = None,
     task: TaskName = None,
     task_agnostic: Annotated[
         bool, _option("Read no labels; receivers use `nvdp fit`.", "--task-agnostic")
@@ -85,7 +88,7 @@ def train_command(
 ) -> None:
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
     files.require_new(out)
-    table = _table.read(data)
+    table = _table.read(data, quoting=quoting)
     model = train(
         table,
         encoder=encoder,
@@ -136,6 +139,7 @@ def release_command(
     audio_column: AudioColumn = None,
     label_epsilon: Annotated[float | None, _option("Add randomised labels, at this further cost.")] = None,
     label_column: LabelColumn = None,
+    quoting: Quoting = None,
     group_by: Annotated[str | None, _option("The column of people; epsilon is then per person.")] = None,
     max_rows: Annotated[
         int | None, _option("With --group-by: how many of a person's rows share epsilon; 1 by default.")
@@ -161,6 +165,7 @@ def release_command(
         audio_column=audio_column,
         label_epsilon=label_epsilon,
         label_column=label_column,
+        quoting=quoting,
         group_by=group_by,
         max_rows=max_rows,
         ledger=ledger,
@@ -208,13 +213,14 @@ def fit_command(
         Path | None, _option("Your own labels: one for each row, or some with a column `row`.")
     ] = None,
     label_column: LabelColumn = None,
+    quoting: Quoting = None,
     task: TaskName = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """Train a head of your own on a release, with its randomised labels or with --labels."""
     files.require_new(out)
     release = Release.load(file)
-    receiver = fit(release, labels, label_column=label_column, task=task)
+    receiver = fit(release, labels, label_column=label_column, quoting=quoting, task=task)
     receiver.save(out)
     if labels is not None:
         terminal.warn("The head does not protect the labels given as --labels.")
@@ -234,6 +240,7 @@ def evaluate_command(
     text_columns: TextColumns = None,
     audio_column: AudioColumn = None,
     label_column: LabelColumn = None,
+    quoting: Quoting = None,
     receiver: Annotated[
         Path | None, _option("A folder from `nvdp fit`, to score instead of the model's head.")
     ] = None,
@@ -248,6 +255,7 @@ def evaluate_command(
         text_columns=text_columns,
         audio_column=audio_column,
         label_column=label_column,
+        quoting=quoting,
         receiver=None if receiver is None else Receiver.load(receiver),
         draws=draws,
         no_privacy=no_privacy,

@@ -30,6 +30,7 @@ def fit(
     labels: _table.Data | None = None,
     *,
     label_column: str | None = None,
+    quoting: str | None = None,
     task: str | None = None,
     seed: int = 0,
 ) -> Receiver:
@@ -42,21 +43,22 @@ def fit(
             the release's randomised labels are used, and the loss allows for their noise. The head does not
             protect labels given here.
         label_column: The column of `labels`; by default as in `train`.
+        quoting: How the file of `labels` quotes its cells, as in `train`.
         task: "classification" or "regression"; by default as in `train`.
         seed: For the start and the batches. No guarantee depends on it.
     """
     _checks.seed("seed", seed)
     column = None
     if labels is not None:
-        table = _table.read(labels)
+        table = _table.read(labels, quoting=quoting)
         column = _labels.usual_column(table) if label_column is None else label_column
         chosen = _labels.task_of(table.cells(column, option="--label-column"), column=column, name=task)
         values = _labels.read(table, column, chosen)
         rows = np.array(_places(table, values, len(release)))
         _table.warn_of_gaps(values, "have no label, and are left out")
         loss, goals = chosen.loss, chosen.goals([value for value in values if value is not None])
-    elif label_column is not None or task is not None:
-        raise ValueError("--label-column and --task describe --labels, which was not given")
+    elif label_column is not None or quoting is not None or task is not None:
+        raise ValueError("--label-column, --quoting and --task describe --labels, which was not given")
     elif release.labels is None or release._label_noise is None:
         raise ValueError("the release has no labels; give --labels, or ask for one made with --label-epsilon")
     else:

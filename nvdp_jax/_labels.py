@@ -14,7 +14,11 @@ from nvdp_jax._tasks import Classes, Scores, Task
 
 _USUAL_COLUMNS = (("label",), ("Quality",), ("is_duplicate",), ("score",))  # GLUE's
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?"
+)
+_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d[^-]*)-")  # as accountants write it: (0.5) or 0.5-
 _FEW_CLASSES = 20
 
 
@@ -24,7 +28,10 @@ def usual_column(table: _table.Table) -> str:
 
 def read(table: _table.Table, column: str, task: Task) -> list[Any]:
     """Each row's class or score, or None. A cell is read without regard to the other rows."""
-    return [task.parse(cell) for cell in table.cells(column, option="--label-column")]
+    cells = table.cells(column, option="--label-column")
+    if isinstance(task, Scores):
+        cells = [cell and _plain_number(cell) for cell in cells]
+    return [task.parse(cell) for cell in cells]
 
 
 def known(
@@ -56,10 +63,11 @@ def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Ta
         raise ValueError(f"task must be {Classes.name} or {Scores.name}; got {name!r}")
     labels = [cell for cell in cells if cell is not None]
     distinct = set(labels)
-    if name is None and 2 * sum(bool(_FRACTION.fullmatch(label)) for label in distinct) >= len(distinct) > 1:
+    fractions = sum(bool(_FRACTION.fullmatch(_plain_number(label))) for label in distinct)
+    if name is None and 2 * fractions >= len(distinct) > 1:
         name = Scores.name
     if name == Scores.name:
-        return _scores(labels, column)
+        return _scores([_plain_number(label) for label in labels], column)
     if len(distinct) < 2:
         raise ValueError(
             f"training needs rows of two or more classes, but the usable rows of column {column!r} "
@@ -78,7 +86,7 @@ def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Ta
 
 def _scores(labels: Sequence[str], column: str) -> Scores:
     commas = [label for label in labels if "," in label]
-    if 0 < len(commas) < len(labels) and all(map(_THOUSANDS.fullmatch, commas)):
+    if 0 < len(commas) < len(labels) and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
         raise ValueError(
             f"the comma of {commas[0]!r} in column {column!r} could mark decimals or thousands; "
             "write the scores with a decimal point and no separators"
@@ -87,6 +95,17 @@ def _scores(labels: Sequence[str], column: str) -> Scores:
     if 2 * len(values) <= len(labels) or np.ptp(values) == 0:
         raise ValueError(f"regression needs different numbers in column {column!r}, which has {labels[:3]}")
     return Scores(*map(float, (values.min(), values.max(), values.mean(), values.std())))
+
+
+def _plain_number(cell: str) -> str:
+    """A number without a spreadsheet's formatting. One like 1,200 is left, since its mark may be decimal."""
+    sign, number = "", cell
+    if negative := _NEGATIVE.fullmatch(cell):
+        sign, number = "-", negative[1] or negative[2]
+    grouped = _GROUPED.fullmatch(number)
+    if grouped and (grouped["mark"] not in ",." or number.count(",") + number.count(".") > 1):
+        number = number.replace(grouped["mark"], "")
+    return sign + number
 
 
 def _warn_of_slips(labels: Sequence[str]) -> None:

@@ -30,8 +30,8 @@ class Model:
     """An encoder with a trained sender and receiver. Get one from `train` or `Model.load`.
 
     The weights are private only if `train` had a `train_epsilon`. `data` is the path of a CSV, TSV or JSON
-    Lines file, or rows such as `[{"text": "a fine film"}]`. Columns default to those of training. Warnings
-    and progress go to standard error.
+    Lines file, or rows such as `[{"text": "a fine film"}]`. Columns default to those of training, and
+    `quoting` is as in `train`. Warnings and progress go to standard error.
 
     Attributes:
         model_id: The random, public name that ties releases to receivers.
@@ -77,6 +77,7 @@ class Model:
         *,
         text_columns: Sequence[str] | None = None,
         audio_column: str | None = None,
+        quoting: str | None = None,
         label_epsilon: float | None = None,
         label_column: str | None = None,
         group_by: str | None = None,
@@ -119,7 +120,7 @@ class Model:
             if not isinstance(sender, PooledSender):
                 raise ValueError("a published model has no epsilon to split; leave out --group-by")
             sender = sender.per_person(rows)
-        table = _table.read(data)
+        table = _table.read(data, quoting=quoting)
         columns = _rows.columns(table, self._encoder, text_columns, audio_column, trained=self._columns)
         noise, true = self._labels(table, label_epsilon, label_column, rows)
         cost = noise.cost(rows) if noise else _cost.Cost()
@@ -170,6 +171,7 @@ class Model:
         *,
         text_columns: Sequence[str] | None = None,
         audio_column: str | None = None,
+        quoting: str | None = None,
         label_column: str | None = None,
         receiver: Receiver | None = None,
         draws: int = 20,
@@ -187,7 +189,7 @@ class Model:
             raise ValueError("a published model's noise is part of it; evaluate it without --no-privacy")
         reader = receiver or self.receiver
         reader._require_model(self.model_id)
-        table, task = _table.read(data), reader._task
+        table, task = _table.read(data, quoting=quoting), reader._task
         columns = _rows.columns(table, self._encoder, text_columns, audio_column, trained=self._columns)
         column = label_column or reader._label_column or self.label_column or _labels.usual_column(table)
         labels = _labels.known(table, column, task, missing="are not scored", unknown="count as wrong")

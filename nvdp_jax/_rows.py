@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from _dp_io import terminal
-from nvdp_jax import _table
+from nvdp_jax import _not_text, _table
 from nvdp_jax.encoders._encoder import Encoder, Item
 
 Items = Sequence[Item | None]
@@ -54,7 +54,10 @@ def prepare(table: _table.Table, encoder: Encoder, names: Sequence[str]) -> list
         paths = table.paths(names[0], option="--audio-column")
         cells = [None if path is None else (str(table.folder / path),) for path in paths]
         return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
-    return [encoder.prepare(row) if row else None for row in table.texts(names)]
+    texts = table.texts(names)
+    for name in names:
+        _not_text.warn(table.values(name, option="--text-column"), name)
+    return [encoder.prepare(row) if row else None for row in texts]
 
 
 def noun(encoder: Encoder) -> str:

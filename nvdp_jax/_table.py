@@ -1,11 +1,9 @@
 """Reading rows from CSV, TSV and JSON Lines. A damaged row keeps its place and holds no cells."""
 
-import io
 import itertools
 import json
 import numbers
 import os
-import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,9 +12,11 @@ from typing import Any
 from _dp_io import terminal
 from nvdp_jax import _tfds
 from nvdp_jax._delimited import Delimited
+from nvdp_jax._records import QUOTINGS
 
 _COLUMNS_SHOWN = 20
 _RUNS_SHOWN = 100
+_DELIMITED, _JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -61,11 +61,15 @@ class Table:
 
     def paths(self, column: str, *, option: str) -> list[str | None]:
         """As `cells`, but with accents left as they are, since a file system may tell the forms apart."""
+        return [_text(value) for value in self.values(column, option=option)]
+
+    def values(self, column: str, *, option: str) -> list[Any]:
+        """A column as it was given, which for JSON Lines and Python's rows need not be text."""
         if not self.has(column):
             raise ValueError(f"{self.name} has no column {column!r}; {self._choices(option)}")
         if any(self._columns.count(name) > 1 for name in self._columns if _folded(name) == _folded(column)):
             raise ValueError(f"{self.name} has more than one column named {column!r}")
-        return [_text(_cell(row, column)) for row in self.rows]
+        return [_cell(row, column) for row in self.rows]
 
     def texts(self, columns: Sequence[str]) -> list[tuple[str, ...] | None]:
         """Each row's text or pair; None where a part of it is empty or missing."""
@@ -95,14 +99,19 @@ class Table:
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | Table
 
 
-def read(data: Data) -> Table:
+def read(data: Data, *, quoting: str | None = None) -> Table:
     """The table in a file, or the one made of rows that map column names to values."""
+    if quoting is not None:
+        if quoting not in QUOTINGS:
+            raise ValueError(f"--quoting must be one of {', '.join(QUOTINGS)}; got {quoting!r}")
+        if not isinstance(data, str | os.PathLike) or Path(data).suffix.lower() not in _DELIMITED:
+            raise ValueError("--quoting is only for a .csv or .tsv file; leave it out")
     if isinstance(data, Table):
         return data
     if isinstance(data, str) and data.startswith(_tfds.PREFIX):
         return Table(data, _tfds.rows(data))
     if isinstance(data, str | os.PathLike):
-        return _read_file(Path(data))
+        return _read_file(Path(data), quoting)
     rows = list(data)
     if not all(isinstance(row, Mapping) for row in rows):
         raise ValueError("data must be a file's path, or rows such as [{'text': 'a fine film'}]")
@@ -128,24 +137,21 @@ def warn_of_rows(marked: Sequence[bool], consequence: str) -> None:
         terminal.warn(f"{sum(marked)} of {len(marked)} rows {consequence} (counting from 0: {shown})")
 
 
-def _read_file(path: Path) -> Table:
+def _read_file(path: Path, quoting: str | None) -> Table:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist or is not a file")
     suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".jsonl", ".ndjson"):
+    if suffix not in _DELIMITED + _JSON_LINES:
         raise ValueError(f"cannot tell the format of {path}; its name should end in .csv, .tsv or .jsonl")
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} of {path} is not UTF-8; save the file as UTF-8") from error
-    if suffix not in (".csv", ".tsv"):
+    if suffix in _JSON_LINES:
         rows = [_json_row(line) for line in text.split("\n") if line.strip()]
         return Table(str(path), rows, folder=path.parent, has_header=False)
-    # Lines end as the first one does. Any other break inside a text must not make two rows of one.
-    ending = "\r" if re.match(r"[^\r\n]*\r++(?!\n)", text) else "\n"
-    lines = list(io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline=ending))
-    return Table(str(path), Delimited(path, lines, tabs=suffix == ".tsv"), folder=path.parent)
+    return Table(str(path), Delimited(path, text, quoting=quoting), folder=path.parent)
 
 
 def _json_row(line: str) -> dict[str, Any]:

@@ -36,6 +36,7 @@ def train(
     text_columns: Sequence[str] | None = None,
     audio_column: str | None = None,
     label_column: str | None = None,
+    quoting: str | None = None,
     task: str | None = None,
     task_agnostic: bool = False,
     dim: int | None = None,
@@ -73,12 +74,14 @@ def train(
         text_columns: One column, or two for pairs. By default "sentence", "text" or a GLUE pair.
         audio_column: The column of clips' paths. By default "audio", "path" or "file".
         label_column: By default "label" or one of GLUE's.
+        quoting: How a CSV or TSV file quotes its cells: "standard", "backslash" or "none". By default it is
+            standard, except in a TSV file whose header has no quotes.
         task: "classification" or "regression". By default, labels that are fractions mean regression.
         task_agnostic: Reads no labels, and keeps what it can of each row's mean state.
         dim: The length of a released vector. By default it follows from epsilon and the task.
         slots: The vectors released for a row. By default 1, or 2 for "nvib".
-        max_tokens: Where a row is cut; for audio, in frames. By default the encoder's limit, and at most
-            128 for a published model.
+        max_tokens: Where a row is cut; for audio, in frames. By default the checkpoint's own length, and
+            at most 128 for a published model.
         fine_tune: Trains a certified model's encoder too.
         epochs: Passes over `data`; those of fine-tuning, where there is any.
         learning_rate: The peak rate of fine-tuning, or of a published model.
@@ -162,7 +165,7 @@ def train(
     learning_rate = None if learning_rate is None else _checks.positive("the learning rate", learning_rate)
     _checks.seed("insecure_seed", insecure_seed)
 
-    table = _table.read(data)
+    table = _table.read(data, quoting=quoting)
     named = (text_columns or audio_column) and (label_column or task_agnostic)
     if train_epsilon is not None and not (table.has_header or named):
         raise ValueError(

@@ -50,6 +50,26 @@ def test_a_spreadsheets_file_gives_the_result_of_a_clean_one(run_command, comman
     np.testing.assert_equal(*(checkpoints.read_tensors(Path(name, result)) for name in ("clean", "saved")))
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train quoted.tsv --encoder bert --release-epsilon 8 --out new",
+        "release quoted.tsv --model model_v1_cap --out new",
+        "evaluate quoted.tsv --model model_v1_cap",
+        "fit release_v1_cap.safetensors --labels quoted.tsv --out new",
+    ],
+)
+def test_every_command_asks_for_the_quoting_of_an_ambiguous_file_and_takes_it(run_command, command):
+    Path("quoted.tsv").write_text('sentence\tlabel\n"dull\nfilm"\t"a ""b"""\n')
+    refused = run_command(main, *command.split())
+    assert (refused.status, Path("new").exists()) == (2, False)
+    assert "give --quoting standard" in refused.err
+    # A missing column stops the command once it has read the rows, and before the slow work.
+    column = "--text-column" if command.startswith("release") else "--label-column"
+    settled = run_command(main, *command.split(), "--quoting", "standard", column, "other")
+    assert "has no column 'other'" in settled.err
+
+
 def test_blank_lines_in_one_column_of_labels_do_not_shift_them(run_command):
     saved = [score.replace(".", ",") for score in SCORES]
     Path("saved.csv").write_text("\n".join(["My marks", "mark", *saved[:2], "", *saved[2:], "", ""]))

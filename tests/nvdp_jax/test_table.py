@@ -13,9 +13,9 @@ from nvdp_jax import _labels, _table
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content):
+    def read(name, content, **options):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return _table.read(path)
+        return _table.read(path, **options)
 
     return read
 
@@ -61,7 +61,7 @@ def test_an_unusable_row_keeps_its_place(read, name, content):
 
 
 def test_a_quote_in_a_tsv_does_not_reach_the_next_row(read):
-    assert cells(read("a.tsv", 'text\n"open\nnext\u2028line\nclose"\n')) == [
+    assert cells(read("a.tsv", 'text\n"open\nnext\u2028line\nclose"\n', quoting="none")) == [
         '"open',
         "next\u2028line",
         'close"',
@@ -106,7 +106,8 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
         ("a.csv", "text,text\na,b\n", "more than one column named 'text'"),
         ("a.csv", 'text\na\n"open\nb\n', "line 3 of .*a.csv is not valid CSV"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "line 2 of .*a.csv is not UTF-8"),
-        ("a.csv", "text\tlabel\na\t1\n", "separated by tabs"),
+        ("a.csv", "review\tlabel\na\t1\n", "its columns are 'review', 'label'"),
+        ("a.tsv", "review\tlabel\nfine\t1\ntext, too\t0\ndull\t0\n", "could be line 1 or line 3"),
         ("a.csv", "text\n", "has no rows"),
         ("a.tsv", "", "has no rows"),
         ("a.jsonl", '[{"text": "a"}]', "each line should be one JSON object"),
@@ -150,12 +151,25 @@ def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
     assert warning in line
 
 
+def test_scores_are_read_through_a_spreadsheets_number_formats():
+    scores = {
+        **dict.fromkeys(["1,200.5", "1.200,5", "1 200,5", "1\u202f200,5", "1'200.5"], 1200.5),
+        **{"1,200,000": 1.2e6, "1.200": 1.2, "(0.5)": -0.5, "0,5-": -0.5, "(1,200.5)": -1200.5},
+        **dict.fromkeys(["1,20.5", "3 4", "1.200.5"]),
+    }
+    table = _table.read([{"score": cell} for cell in scores])
+    task = _labels.task_of(list(scores), column="score", name=None)
+    assert (task.low, task.high) == (-1200.5, 1.2e6)
+    assert _labels.read(table, "score", task) == list(scores.values())
+    with pytest.raises(ValueError, match="could mark decimals or thousands"):
+        _labels.task_of(["1,200", "1,200.5", "3.5"], column="score", name=None)
+
+
 def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
     (tmp_path / "t.tsv").write_bytes(b"sentence\r\ngood\r\nbad\rfilm\r\n")
     assert _table.read(tmp_path / "t.tsv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
     (tmp_path / "t.csv").write_bytes(b"sentence\ngood\nbad\rfilm\n")
-    with pytest.raises(ValueError, match="line 3"):
-        _table.read(tmp_path / "t.csv").texts(["sentence"])
+    assert _table.read(tmp_path / "t.csv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
 
 
 def test_a_single_column_keeps_unquoted_commas_and_may_have_a_title(read, capsys):
@@ -200,7 +214,7 @@ def test_a_row_is_read_from_its_own_cells_however_the_file_is_saved(
     records = [*(title if width == 2 else []), [" Text", "LABEL"], *rows]
     path = tmp_path_factory.getbasetemp() / ("saved.tsv" if separator == "\t" else "saved.csv")
     path.write_bytes("".join(line(record[:width]) for record in records).encode(encoding))
-    table = _table.read(path)
+    table = _table.read(path, quoting="none" if separator == "\t" else None)
     for index, column in enumerate(["text", "label"][:width]):
         assert cells(table, column) == [row[index].strip() or None for row in rows]
 

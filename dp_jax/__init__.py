@@ -1,5 +1,6 @@
 """Per-example clipping and secret Gaussian noise, as optax transforms; a training plan; an audit."""
 
+from dp_jax import _backends
 from dp_jax._audit import Audit, audit, audit_record
 from dp_jax._clipping import ClippedSum
 from dp_jax._draws import Batch
@@ -26,3 +27,5 @@ __all__ = [
     "reseed",
     "without_secrets",
 ]
+
+_backends.keep_cpu()

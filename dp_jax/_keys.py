@@ -10,7 +10,7 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from dp_jax import _chacha
+from dp_jax import _backends, _chacha
 from dp_jax._host_random import HostRandom
 
 
@@ -32,6 +32,7 @@ def fresh_key(insecure_seed: int | None = None) -> jax.Array:
 def at_each_call(read: Callable[[], np.ndarray], shape: tuple[int, ...]) -> Any:
     """The uint32 values that `read` gives when the code runs. Read while tracing, they would be constants."""
     if isinstance(_lane.bind(), jax.core.Tracer):
+        _backends.cpu_device()  # without one, the callback would fail only when it runs
         return io_callback(read, jax.ShapeDtypeStruct(shape, jnp.uint32))
     return read()
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -18,22 +17,10 @@ from dp_jax._draws import Batch
 from dp_jax._host_random import HostRandom
 from dp_jax._mechanisms import Gaussian
 from dp_jax._secrets import reseed
-from dp_jax._tickets import PlanState
+from dp_jax._tickets import PlanState, Progress
 from dp_jax._transforms import private_mean
 
 PyTree = Any
-
-
-@dataclasses.dataclass
-class _Progress:
-    random: HostRandom
-    drawn: int = 0
-    has_state: bool = False
-
-    def used(self) -> int:
-        """How many draws an earlier state may have used, when a new one is made."""
-        had_state, self.has_state = self.has_state, True
-        return self.drawn if had_state else 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,7 +59,7 @@ class Plan:
     clip_norm: float
     insecure_seed: int | None = None
     _mechanism: Gaussian = dataclasses.field(init=False, repr=False)
-    _progress: _Progress = dataclasses.field(init=False, repr=False)
+    _progress: Progress = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         _checks.store(
@@ -93,7 +80,7 @@ class Plan:
         )
         random = HostRandom(None if self.insecure_seed is None else self.insecure_seed + 1)
         mechanism = gaussian(noise_multiplier=noise, insecure_seed=self.insecure_seed)
-        _checks.store(self, _mechanism=mechanism, _progress=_Progress(random))
+        _checks.store(self, _mechanism=mechanism, _progress=Progress(random))
 
     @property
     def sampling_rate(self) -> float:
@@ -138,6 +125,7 @@ class Plan:
             data: Arrays with a leading axis of rows, in any pytree; or a source with a length that gives
                 one row by its index, as tensorflow-datasets' do.
             people: An id for each row. All the rows of one id are then one record, whose loss is their mean.
+                Strings that differ only in Unicode form, invisible characters or stray spaces are one id.
             max_rows: With `people`: how many of a person's rows a step reads, chosen at random.
             sharding: Places each batch on devices, as with `NamedSharding(mesh, P("data"))`. With several
                 processes, each passes the same `data`, and all take process 0's draw.
@@ -171,6 +159,7 @@ class Plan:
         microbatch_size: int | None = None,
         has_aux: bool = False,
         with_key: bool = False,
+        ghost_clipping: bool = True,
     ) -> Callable[[PyTree, Batch], Any]:
         """As `dp_jax.clipped_grad`, but gives `fn(params, batch)` for this plan's batches alone.
 
@@ -184,6 +173,7 @@ class Plan:
             microbatch_size=microbatch_size,
             has_aux=has_aux,
             with_key=with_key,
+            ghost_clipping=ghost_clipping,
         )
 
     def private_mean(self) -> optax.GradientTransformation:
@@ -192,7 +182,7 @@ class Plan:
         A batch that is repeated, partial or out of order raises, and so does one from before a second `init`.
         Under `jit`, where nothing can raise, its update is NaN and reveals nothing.
         """
-        return _tickets.checked(private_mean(self._mechanism), self._fingerprint, self._progress.used)
+        return _tickets.checked(private_mean(self._mechanism), self._fingerprint, self._progress)
 
     def resume(self, state: PyTree) -> PyTree:
         """Counts a restored state's steps as spent, and returns it with new secrets, as `reseed` does.
@@ -209,8 +199,11 @@ class Plan:
                 "resume needs one state from the private_mean() of a plan with these same settings"
             )
         self._progress.drawn = max(self.steps_drawn, int(found[0].last_draw))
-        moved = found[0].replace(last_draw=jnp.uint32(self.steps_drawn), started=jnp.asarray(False))
-        return reseed(jax.tree.map(lambda node: moved if is_ours(node) else node, state, is_leaf=is_ours))
+        return jax.tree.map(
+            lambda node: node.resumed(self.steps_drawn) if is_ours(node) else node,
+            reseed(state),
+            is_leaf=is_ours,
+        )
 
     @property
     def _fingerprint(self) -> int:

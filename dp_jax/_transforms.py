@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from dp_jax import _clipping, _devices, _keys, _noise, _secrets
+from dp_jax import _clipping, _devices, _keys, _noise, _secrets, _wrappers
 from dp_jax._clipping import ClippedSum
 from dp_jax._mechanisms import ClipOnly, Gaussian
 
@@ -43,6 +43,9 @@ class PrivateMeanState(_secrets.Secret):
     def shared(self, from_first_process: Callable[[Any], Any]) -> Self:
         return jax.tree.map(from_first_process, self).replace(may_differ=False)
 
+    def secrets(self) -> list[str]:
+        return super().secrets() if self.mechanism.insecure_seed is None else []
+
 
 def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
     """Clips each example's gradient, sums, adds secret noise and divides by `gaussian.batch_size`.
@@ -62,6 +65,7 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
     deviation = gaussian.noise_multiplier * gaussian.clip_norm
 
     def init(params: PyTree) -> PrivateMeanState:
+        _wrappers.require_none()
         return PrivateMeanState(
             secret_noise_key=None, secret_last_noise=None, shapes=_shapes(params), mechanism=gaussian
         ).renewed()
@@ -101,11 +105,15 @@ def clipped_mean(clip_only: ClipOnly) -> optax.GradientTransformation:
     if not isinstance(clip_only, ClipOnly):
         raise ValueError(f"clipped_mean needs a ClipOnly, got {clip_only!r}; private_mean adds the noise")
 
+    def init(params: PyTree) -> ClippedMeanState:
+        _wrappers.require_none()
+        return ClippedMeanState(_shapes(params))
+
     def update(grads: PyTree, state: ClippedMeanState, params: PyTree = None) -> tuple[PyTree, Any]:
         total = _total(grads, state.shapes, clip_only.clip_norm)
         return jax.tree.map(lambda x: x / clip_only.batch_size, total), state
 
-    return optax.GradientTransformation(lambda params: ClippedMeanState(_shapes(params)), update)
+    return optax.GradientTransformation(init, update)
 
 
 def _shapes(tree: PyTree) -> Shapes:

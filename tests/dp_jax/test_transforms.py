@@ -149,6 +149,40 @@ def test_wrapping_is_refused(wrap):
         wrap(dp_jax.private_mean(SECRET)).init(PARAMS)
 
 
+WRAPPERS = {
+    "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
+    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 2),
+    "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step > 0),
+    "conditionally_transform": lambda tx: optax.conditionally_transform(tx, lambda step: step > 0),
+    "flatten": optax.flatten,
+    "contrib.mechanize": optax.contrib.mechanize,
+    "contrib.sam": lambda tx: optax.contrib.sam(tx, optax.sgd(0.1)),
+    "contrib.scale_by_galore": lambda tx: optax.contrib.scale_by_galore(base_optimizer=tx),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_that_acts_on_raw_gradients_is_named_but_may_follow(name):
+    for first in (
+        dp_jax.private_mean(SECRET),
+        dp_jax.clipped_mean(dp_jax.ClipOnly(clip_norm=0.5, batch_size=4)),
+    ):
+        with pytest.raises(ValueError, match=rf"wrapped in optax\.{name}, .* microbatch_size"):
+            jax.jit(WRAPPERS[name](optax.chain(first, optax.sgd(0.1))).init)(SMALL)
+    tx = optax.chain(dp_jax.private_mean(SECRET), WRAPPERS[name](optax.sgd(0.1)))
+    updates, _ = jax.eval_shape(tx.update, nothing(SMALL), tx.init(SMALL), SMALL)
+    assert updates.shape == SMALL.shape
+
+
+def test_multi_steps_after_the_noise_averages_the_noisy_means():
+    def run(tx):
+        return jax.lax.scan(lambda s, _: tx.update(nothing(SMALL), s)[::-1], tx.init(SMALL), length=2)[1]
+
+    private = dp_jax.private_mean(SEEDED)
+    averaged = run(optax.chain(private, optax.MultiSteps(optax.identity(), 2)))
+    np.testing.assert_allclose(averaged, [SMALL, run(private).mean(axis=0)], atol=1e-6)
+
+
 @pytest.mark.parametrize("earlier", [optax.scale(10.0), optax.scale(10), optax.scale_by_learning_rate(0.1)])
 def test_scaling_a_clipped_sum_is_refused(earlier):
     tx = optax.chain(earlier, dp_jax.private_mean(SECRET))
@@ -187,6 +221,7 @@ def test_mechanisms_cannot_be_swapped():
         dp_jax.private_mean(SECRET).update(nothing(SMALL), dp_jax.private_mean(SEEDED).init(SMALL))
 
 
+@pytest.mark.filterwarnings("ignore:.*holds secrets")
 @pytest.mark.parametrize("change", [dp_jax.without_secrets, dp_jax.reseed])
 def test_a_flattened_state_is_refused_rather_than_left_with_its_key(change):
     tx = optax.chain(dp_jax.private_mean(SECRET), optax.sgd(0.1))

@@ -27,8 +27,8 @@ _TURNS = {
 def as_shown(image: Image.Image) -> Image.Image:
     """A new image, without metadata. Pass `image` as it was opened: a copy has lost a TIFF's tags."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        image.tile = [_corrected(tile, image) for tile in image.tile]
-    image.load()  # this turns a TIFF upright, and removes its orientation
+        _load_tiff(image)
+    image.load()
     turn = _TURNS.get(_orientation(image))
     shown = _opaque(_eight_bit(image))
     shown = shown.copy() if turn is None else shown.transpose(turn)
@@ -55,6 +55,17 @@ def _exif_orientation(image: Image.Image) -> int:
 
 def _xmp_orientation(image: Image.Image) -> int:
     return int(re.findall(rb'tiff:Orientation(?:="|>)(\d)', image.info["xmp"])[0])
+
+
+def _load_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
+    """Decodes the pixels. Pillow also turns them upright, and removes the orientation."""
+    image.tile = [_corrected(tile, image) for tile in image.tile]
+    # Given a file's name, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
 
 
 def _corrected(tile: Any, image: TiffImagePlugin.TiffImageFile) -> Any:

@@ -30,7 +30,6 @@ def read(path: Path, classifier: Classifier) -> np.ndarray | Exception:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ValueError("it does not exist or is not a file")
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
         with path.open("rb") as file:
             return classifier.preprocess(_dicom.read(file) if dicom else _photo(file))
     except UnidentifiedImageError:

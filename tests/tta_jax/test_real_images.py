@@ -165,6 +165,23 @@ def test_stored_scans_and_ramps(shows, name, row):
     shows(IMAGES / name, np.tile(np.uint8(row), (8, 1)))
 
 
+@pytest.mark.parametrize("kind", ["12_bit", "white_is_zero"])
+def test_preprocess_reads_a_deep_tiff_that_the_user_opened(classifier, kind):
+    ramp = Image.fromarray(np.tile(np.uint8([0, 36, 73, 109, 146, 182, 219, 255]), (8, 1)))
+    with Image.open(IMAGES / f"ramp_{kind}.tif") as image:
+        for _ in range(2):  # before and after Pillow has decoded it
+            np.testing.assert_array_equal(classifier.preprocess(image), classifier.preprocess(ramp))
+
+
+@pytest.mark.parametrize("pixels", [GREY, GREY.astype(np.uint16) * 257], ids=["8 bits", "16 bits"])
+def test_preprocess_turns_a_tiff_that_the_user_opened_by_its_path(classifier, tmp_path, pixels):
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    with Image.open(tmp_path / "a.tif") as image:
+        found = classifier.preprocess(image)
+        assert image.filename == str(tmp_path / "a.tif")
+    np.testing.assert_array_equal(found, classifier.preprocess(Image.fromarray(GREY)))
+
+
 def item(**tags):
     """A sequence of one item."""
     dataset = pydicom.Dataset()

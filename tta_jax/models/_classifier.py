@@ -55,7 +55,10 @@ class Classifier:
             return cast(jax.Array, self._blueprint.module.apply({"params": params}, images))
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
-        """One image, prepared as the checkpoint prescribes, as float32[height, width, channels]."""
+        """One image, prepared as the checkpoint prescribes, as float32[height, width, channels].
+
+        Pass it as `Image.open` returned it: a copy or a conversion has lost a TIFF's depth and polarity.
+        """
         return self._blueprint.preprocessing(image)
 
     def save(self, params: PyTree, directory: str | Path) -> None:

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+
+from tta_jax._appearance import as_shown
 
 Size = tuple[int, int]  # height and width
 
@@ -44,8 +46,7 @@ class Preprocessing:
     def __call__(self, image: Image.Image) -> np.ndarray:
         """One image as float32[height, width, channels]. It never depends on other images."""
         check_size(image.height, image.width)  # before it is decoded
-        image = _opaque(_eight_bit(ImageOps.exif_transpose(image)))
-        image = image.convert("L" if self.channels == 1 else "RGB")
+        image = as_shown(image).convert("L" if self.channels == 1 else "RGB")
         height, width = self._resized(image.height, image.width)
         image = image.resize((width, height), self.resample)
         for height, width in filter(None, (self.first_crop, self.shape)):
@@ -75,25 +76,6 @@ class Preprocessing:
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise ValueError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    """On white. Dropping the alpha channel would show whatever colours it hides."""
-    if not image.has_transparency_data:
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit values, which turns the image white."""
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no standard range; save the image with 8 or 16 bits")
-    if not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image)
-    if not 0 <= values.min() <= values.max() < 2**16:
-        raise ValueError("negative or 32-bit pixels have no standard range; save the image with 8 or 16 bits")
-    return Image.fromarray(np.round(values / np.float32(257)).astype(np.uint8))
 
 
 def pair(size: Any) -> Size:

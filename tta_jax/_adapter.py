@@ -11,9 +11,9 @@ from flax import struct
 
 import dp_jax
 from dp_jax import _batches, _devices
-from tta_jax import _parameters
+from tta_jax import _batch_statistics, _parameters
 from tta_jax._model import ApplyFn, Model
-from tta_jax._parameters import Adapted
+from tta_jax._parameters import Adapted, Path, Shape
 from tta_jax._window import Window
 
 PyTree = Any
@@ -68,6 +68,7 @@ class Adapter:
     _rule: Rule
     _window: int
     _window_in_records: bool = False  # masked slots count too; otherwise the window is in batches
+    _inspected_shapes: set[tuple[Shape, ...]] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def epsilon(self, *, delta: float) -> float:
         """The guarantee for replacing one record, over every model along the stream; infinite if none.
@@ -78,6 +79,14 @@ class Adapter:
         if not isinstance(self.privacy, dp_jax.Gaussian):
             return math.inf
         return self.privacy.epsilon(delta=delta, adjacency="replace_one")
+
+    def trainable_paths(self, params: PyTree) -> list[Path]:
+        """The parameters that adapting changes, as the tuples of strings that `trainable` receives.
+
+        With few classes, the default adapter also changes the head's bias, whatever `trainable` says.
+        """
+        adapted, _, _ = self._rule.start(params)
+        return _parameters.paths_of(params, adapted)
 
     def init(self, params: PyTree) -> AdapterState:
         """A state at the source model, with a new secret key."""
@@ -115,8 +124,16 @@ class Adapter:
     ) -> tuple[AdapterState, jax.Array]:
         model = Model(self._apply_fn, params)
         mask = _batches.checked_mask(inputs, mask)
+        self._inspect_once(model, inputs)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)
         return self._absorb(model, state.replace(memory=memory), total, mask.size), logits
+
+    def _inspect_once(self, model: Model, inputs: PyTree) -> None:
+        """Outside `jit` this runs at every step, so it remembers the kinds of example that it has seen."""
+        shapes = tuple(jnp.shape(x)[1:] for x in jax.tree.leaves(inputs))
+        if shapes not in self._inspected_shapes:
+            _batch_statistics.warn_if_used(model, inputs)
+            self._inspected_shapes.add(shapes)
 
     def _absorb(self, model: Model, state: AdapterState, total: PyTree, slots: int) -> AdapterState:
         """Adds the sum of a batch of `slots` to the window, and updates if that fills it."""

@@ -2,20 +2,23 @@
 
 import collections
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dp_jax._clipping import widen
 
 PyTree = Any
 Path = tuple[str, ...]
+Shape = tuple[int, ...]
 Selector = Callable[[Path], bool]
 Adapted = dict[str, jax.Array]
 
 _AFFINE = {"scale", "bias", "offset", "gamma", "beta", "weight"}
+_BESIDE_A_GAIN = {"bias", "beta", "running_var", "moving_variance", "var"}
 _NORM_NAME = re.compile(r"norm|(^|[^a-z])(ln|bn|gn)([^a-z]|$)", re.IGNORECASE)
 _LAYER_SCALE = re.compile(r"layer_?scale", re.IGNORECASE)
 
@@ -26,23 +29,44 @@ def _path(keys: Sequence[Any]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
-def _normalisation_paths(paths: Sequence[Path]) -> set[Path]:
-    """The scales and biases of normalisation layers, known by a layer's contents or by its name."""
-    layers = collections.defaultdict(set)
-    for path in filter(None, paths):
-        layers[path[:-1]].add(path[-1])
+def _layer_and_role(path: Path) -> tuple[Path, str]:
+    """Splits off a parameter's own name, also from a flat dictionary's "layer1.0.bn1.weight"."""
+    *prefix, role = re.split(r"[./]", "".join(path[-1:]))
+    return (*path[:-1], *prefix), role
 
-    def normalises(layer: Path) -> bool:
-        name, contents = "".join(layer[-1:]).rpartition("/")[2], layers[layer]
-        if contents & {"kernel", "w"} or _LAYER_SCALE.search(name):
-            return False
-        return bool(contents & {"scale", "offset"} or _NORM_NAME.search(name))
 
-    return {(*layer, leaf) for layer in layers if normalises(layer) for leaf in layers[layer] & _AFFINE}
+def _normalisation_paths(params: PyTree) -> set[Path]:
+    """The scales and biases of normalisation layers."""
+    layers: dict[Path, dict[str, Shape]] = collections.defaultdict(dict)
+    affine = collections.defaultdict(set)
+    for keys, leaf in jax.tree.leaves_with_path(params):
+        layer, role = _layer_and_role(_path(keys))
+        layers[layer][role] = np.shape(leaf)
+        if role in _AFFINE:
+            affine[layer].add(_path(keys))
+    return {path for layer, shapes in layers.items() if _normalises(layer, shapes) for path in affine[layer]}
+
+
+def _normalises(layer: Path, shapes: Mapping[str, Shape]) -> bool:
+    """Knows a normalisation layer by its name, or by the names and shapes of its parameters."""
+    name = "".join(layer[-1:]).rpartition("/")[2]
+    if shapes.keys() & {"kernel", "w"} or _LAYER_SCALE.search(name):
+        return False
+    if shapes.keys() & {"scale", "offset"} or _NORM_NAME.search(name):
+        return True
+    # A vector of weights with nothing of its shape beside it may be a PReLU's slopes or a layer scale.
+    gain = shapes.get("weight", shapes.get("gamma", ()))
+    return len(gain) == 1 and any(shapes.get(role) == gain for role in _BESIDE_A_GAIN)
 
 
 def _is_bias(path: Path) -> bool:
-    return path[-1:] in {("bias",), ("b",)}
+    return _layer_and_role(path)[1] in {"bias", "b"}
+
+
+def paths_of(params: PyTree, adapted: Adapted) -> list[Path]:
+    """The paths of the adapted parameters, in the order of the leaves of `params`."""
+    leaves = jax.tree.leaves_with_path(params)
+    return [_path(keys) for keys, _ in leaves if jax.tree_util.keystr(keys) in adapted]
 
 
 def by_name(params: PyTree) -> dict[str, jax.Array]:
@@ -52,7 +76,7 @@ def by_name(params: PyTree) -> dict[str, jax.Array]:
 def select(params: PyTree, trainable: Selector | None, *, or_biases: bool = False) -> Adapted:
     """The chosen parameters by name, in float32 or wider so that small steps are not rounded away."""
     leaves = jax.tree.leaves_with_path(params)
-    norms = _normalisation_paths([_path(keys) for keys, _ in leaves])
+    norms = _normalisation_paths(params)
     chosen = trainable or (_is_bias if or_biases and not norms else norms.__contains__)
     # A copy, so that a caller may donate the state without losing the source model.
     adapted = {jax.tree_util.keystr(keys): widen(leaf).copy() for keys, leaf in leaves if chosen(_path(keys))}
@@ -66,12 +90,12 @@ def select(params: PyTree, trainable: Selector | None, *, or_biases: bool = Fals
 def head_bias(params: PyTree, classes: int) -> Adapted:
     """The bias of the one dense layer with an output for each class; empty if none or several have."""
     leaves = {_path(keys): (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(params)}
-    matrices = {path[:-1] for path, (_, leaf) in leaves.items() if jnp.ndim(leaf) == 2}
+    matrices = {_layer_and_role(path)[0] for path, (_, leaf) in leaves.items() if jnp.ndim(leaf) == 2}
     shapes = {(classes,), (1,)} if classes == 2 else {(classes,)}
     found = {
         jax.tree_util.keystr(keys): widen(leaf).copy()
         for path, (keys, leaf) in leaves.items()
-        if _is_bias(path) and path[:-1] in matrices and jnp.shape(leaf) in shapes
+        if _is_bias(path) and _layer_and_role(path)[0] in matrices and jnp.shape(leaf) in shapes
     }
     return found if len(found) == 1 else {}
 

@@ -64,9 +64,11 @@ def rows(
     _rows.warn_of_cuts(items, encoder)
     _rows.warn_of_copies(items, verb="trained on")
     means = np.zeros((len(items), len(columns), encoder.width), np.float32)
+    encoded = np.zeros(len(items), bool)
     for batch in encoder.encode(items, layers):
+        encoded[batch.rows] = batch.usable
         for text in range(len(columns)):
             kept = (batch.mask & (batch.second == text))[..., None]
             mean = np.sum(batch.states, axis=1, where=kept) / np.maximum(kept.sum(axis=1), 1)
             means[batch.rows, text] = mean[: len(batch.rows)]
-    return Rows(means, goals, np.array(usable) & [item is not None for item in items])
+    return Rows(means, goals, encoded & usable)

@@ -94,6 +94,7 @@ class Model:
         """One noisy row for each row of `data`, in order, with local DP between any two values of a row.
 
         A row whose text or clip is empty, missing or unreadable releases a fixed point under the same noise.
+        So does one whose encoder states are not finite.
         `label_epsilon` adds each row's label by randomised response, and adds to the release's epsilon.
         `no_privacy` leaves out the noise and `insecure_seed` makes it repeatable; both void the guarantee.
         A published model releases only with `no_privacy`, and keeps its noise.

@@ -101,7 +101,7 @@ class PaperSender:
         return cls(network, encoder.max_tokens, delta, skipped, _stored.read_variables(weights, like))
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Encoded:
-        """Rows without an item have no tokens."""
+        """Unusable rows have no tokens."""
         batches = list(encoder.encode(items, layers))
         if empty := [row for row, item in enumerate(items) if item is None]:
             none = np.zeros((len(empty), 1), bool)

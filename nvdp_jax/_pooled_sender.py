@@ -58,16 +58,17 @@ class PooledSender:
         return cls(network, variables, training)
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
-        """Rows without an item stay at the fixed point, which is all zeros before clipping."""
+        """Unusable rows stay at the fixed point, which is all zeros before clipping."""
         mechanism = self.network.mechanism
         shape = (len(items), *self.row_shape)
         mean, log_std = np.zeros((2, *shape), np.float32)
         fields: Any = (mean, log_std, np.zeros(shape[:2], np.float32) if mechanism.weighted else None)
         for batch in encoder.encode(items, layers):
             found = _send(self.network, self.variables, batch.states, batch.mask, batch.second)
+            lanes = np.flatnonzero(batch.usable)
             for field, values in zip(fields, found, strict=True):
                 if field is not None:
-                    field[batch.rows] = np.asarray(values)[: len(batch.rows)]
+                    field[np.take(batch.rows, lanes)] = np.asarray(values)[lanes]
         return Posterior(*fields)
 
     def per_person(self, max_rows: int) -> "PooledSender":
@@ -102,6 +103,12 @@ class PooledSender:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _send(sender: Sender, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray) -> Any:
-    owner = jnp.where(mask, jnp.arange(len(mask))[:, None], -1)
-    tokens = Packed(states.reshape(mask.size, -1), owner.ravel(), second.ravel())
-    return sender.apply(variables, tokens, len(mask))
+    """Each row's posterior, one row at a time.
+
+    In a batch, the last lanes round differently, and the lengths of other rows decide a row's lane.
+    """
+
+    def send_row(row: Packed) -> Any:
+        return jax.tree.map(lambda field: field[0], sender.apply(variables, row, 1))
+
+    return jax.lax.map(send_row, Packed(states, jnp.where(mask, 0, -1), second))

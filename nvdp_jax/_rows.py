@@ -80,9 +80,12 @@ def warn_of_copies(items: Items, *, verb: str = "released") -> None:
 
 
 def states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> list[States]:
+    """Every item's states, for training that is not private. Raises ValueError if some are not finite."""
     found = {
         row: States(batch.states[index, keep].astype(np.float16), batch.second[index, keep])
         for batch in encoder.encode(items, layers)
         for index, (row, keep) in enumerate(zip(batch.rows, batch.mask, strict=False))
     }
+    if not all(len(row.values) for row in found.values()):
+        raise ValueError("cannot train on states that are not finite; check the encoder's checkpoint")
     return [found[row] for row in range(len(items))]

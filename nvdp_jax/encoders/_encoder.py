@@ -13,6 +13,7 @@ from _dp_io import terminal
 from dp_jax._local_devices import LocalDevices
 from nvdp_jax.encoders._checkpoint import Layout
 from nvdp_jax.encoders._inputs import Inputs, Item
+from nvdp_jax.encoders._isolation import isolated_states
 from nvdp_jax.encoders._parts import by_length
 from nvdp_jax.encoders._transformer import Network
 
@@ -22,12 +23,20 @@ _TOKENS_PER_BATCH = 512
 
 
 class Batch(NamedTuple):
-    """The states of the input rows `rows`, followed by filler rows up to the bucket's fixed size."""
+    """The states of the input rows `rows`, followed by filler rows up to the bucket's fixed size.
+
+    All states are finite. A row whose own were not is unusable, and has no tokens, like filler.
+    """
 
     rows: list[int]
     states: np.ndarray  # [B, T, H]
     mask: np.ndarray  # [B, T]; True keeps
     second: np.ndarray  # [B, T]; True on a pair's second text
+
+    @property
+    def usable(self) -> np.ndarray:
+        """Whether each of `rows` has tokens."""
+        return np.asarray(self.mask[: len(self.rows)].any(axis=1))
 
 
 class Reader(Protocol):
@@ -94,17 +103,29 @@ class Encoder:
     def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[Batch]:
         """The mean of the states of `layers` for each item, at the highest precision. Skips None.
 
-        The shapes that a row is computed under depend on its own length alone.
+        The shapes that a row is computed under depend on its own length alone, and what its neighbours hold
+        does not change its states. The operator is warned of rows whose states are not finite.
         """
         layers, devices = tuple(layers), LocalDevices()
         params = devices.copy(self.network.up_to(self.params, layers))  # cut once, not for every batch
         usable = {row: item for row, item in enumerate(items) if item is not None}
         lengths = {row: self.bucket(item.length, 16 if self.audio else 4) for row, item in usable.items()}
         plan = list(by_length(lengths, lambda length: devices.count * max(1, _TOKENS_PER_BATCH // length)))
+
+        def forward(inputs: Inputs) -> np.ndarray:
+            return np.asarray(_states(self.network, layers, params, devices.split(inputs)))
+
+        failures = 0
         for rows, size, length in terminal.progress(plan, "Encoding"):
             inputs = self.collate([usable[row] for row in rows], rows=size, length=length)
-            states = np.asarray(_states(self.network, layers, params, devices.split(inputs)))
-            yield Batch(rows, states, inputs.mask, inputs.second)
+            states, failed = isolated_states(forward, inputs, len(rows))
+            failures += failed.sum()
+            yield Batch(rows, states, inputs.mask & ~failed[:, None], inputs.second & ~failed[:, None])
+        if failures:
+            terminal.warn(
+                f"the encoder's states are not finite for {failures} of {len(items)} rows, which count as "
+                "unusable; check its checkpoint"
+            )
 
     def write(self, folder: Path) -> None:
         """Makes `folder`, for `load` or transformers to read. A lowered `max_tokens` is not stored."""

@@ -120,8 +120,8 @@ def test_a_row_that_overflows_the_encoder_leaves_its_neighbours_alone(folder):
     checkpoints.write_tensors(path, tensors)
     model, data = Model.load(folder), rows("dull", "good", "a bad film", "dull")
     (batch,) = model._encoder.encode([model._encoder.prepare(("dull",))], model._layers)
-    assert not np.isfinite(batch.states[0]).all()
-    np.testing.assert_allclose(clean(model, data)[1:3], before, atol=1e-6)
+    assert batch.usable.tolist() == [False]
+    np.testing.assert_array_equal(clean(model, data)[1:3], before)
     np.testing.assert_allclose(np.linalg.norm(model.release(data).sample.z, axis=-1), 1, atol=1e-5)
 
 

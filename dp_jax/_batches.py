@@ -31,29 +31,29 @@ def checked_mask(batch: PyTree, mask: jax.Array | None) -> jax.Array:
     return mask
 
 
-def accumulate(
-    fn: Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]],
-    zeros: PyTree,
+def fold(
+    add_microbatch: Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]],
+    total: PyTree,
     batch: PyTree,
     mask: jax.Array,
     microbatch_size: int | None,
 ) -> tuple[PyTree, PyTree]:
-    """Runs `fn(microbatch, mask) -> (sum, rows)` over a batch, adding the sums and joining the rows."""
+    """Runs `add_microbatch(total, examples, mask) -> (total, rows)` over a batch, and joins the rows."""
     size = mask.shape[0]
     if microbatch_size is None or size <= microbatch_size:
-        return fn(batch, mask)
+        return add_microbatch(total, batch, mask)
     count = -(-size // microbatch_size)
     padding = count * microbatch_size - size
     if padding:
-        batch = jax.tree.map(lambda x: jnp.concatenate([x, x[:padding]]), batch)
-        mask = jnp.pad(mask, (0, padding))
+        batch, mask = jax.tree.map(lambda x: jnp.concatenate([x, jnp.zeros_like(x[:padding])]), (batch, mask))
 
     # Microbatches are taken by stride, so each of them spans all the shards of a sharded batch.
     parts = jax.tree.map(lambda x: jnp.reshape(x, (microbatch_size, count, *x.shape[1:])), (batch, mask))
 
     def body(total: PyTree, index: jax.Array) -> tuple[PyTree, PyTree]:
-        partial, rows = fn(*jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 1, False), parts))
-        return jax.tree.map(lambda t, p: t + p.astype(t.dtype), total, partial), rows
+        return add_microbatch(
+            total, *jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 1, False), parts)
+        )
 
-    total, rows = jax.lax.scan(body, zeros, jnp.arange(count))
+    total, rows = jax.lax.scan(body, total, jnp.arange(count))
     return total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size + padding, *x.shape[2:])[:size], rows)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dp_jax import _tickets
-from dp_jax._gradients import clipped_grad
+from dp_jax import _isolation, _tickets
+from dp_jax._gradients import clipped_sum_and_aux
 from dp_jax._host_random import HostRandom
 from dp_jax._mechanisms import Gaussian
 from dp_jax._sampling import Rows
@@ -25,8 +25,8 @@ class Batch:
     Who is in it, and how many are, must stay secret.
 
     Attributes:
-        data: The records, as [S, ...]; with `people`, as [S, max_rows, ...]. Padding repeats a real row.
-        mask: bool[S], or bool[S, max_rows]. True marks what is not padding.
+        data: The records, as [S, ...]; with `people`, as [S, max_rows, ...]. Padding is zeros.
+        mask: bool[S], or bool[S, max_rows]. True marks what is not padding, which may be in any slot.
     """
 
     data: PyTree = dataclasses.field(repr=False)
@@ -37,14 +37,15 @@ class Batch:
 
 
 def lay_out(rows: Rows, chosen: np.ndarray, *, slots: int, draw: int, plan: int, random: HostRandom) -> Batch:
-    """The rows `chosen`, where -1 is padding, in a multiple of `slots` slots. No record is ever dropped."""
+    """The rows `chosen`, where -1 is padding, in a multiple of `slots` slots. No record is ever dropped.
+
+    Records go to random slots. Packed in order, one more record would move all later ones to other lanes,
+    which need not round alike.
+    """
     index = np.full((max(1, -(-len(chosen) // slots)) * slots, *chosen.shape[1:]), -1)
-    index[: len(chosen)] = chosen
-    mask = index >= 0
-    # A person's padding repeats their own row, since another's NaN would reach their gradient.
-    filler = np.maximum(index[:, :1], 0) if index.ndim == 2 else 0
+    index[random.permutation(len(index))[: len(chosen)]] = chosen
     keys, tickets = random.words((*index.shape, 2)), _tickets.issue(random, len(index), draw, plan)
-    return Batch(rows.take(np.where(mask, index, filler)), mask, keys, tickets, plan)
+    return Batch(rows.take(index), index >= 0, keys, tickets, plan)
 
 
 def gradient(
@@ -55,20 +56,30 @@ def gradient(
     microbatch_size: int | None,
     has_aux: bool,
     with_key: bool,
+    ghost_clipping: bool,
 ) -> Callable[[PyTree, Batch], Any]:
     def row_loss(params: PyTree, row: PyTree, words: jax.Array) -> tuple[jax.Array, PyTree]:
-        key = [jax.random.wrap_key_data(words, impl="threefry2x32")] * with_key
-        found = loss_fn(params, row, *key)
+        if with_key:
+            found = loss_fn(params, row, jax.random.wrap_key_data(words, impl="threefry2x32"))
+        else:
+            found = loss_fn(params, row)
         return found if has_aux else (found, None)
 
     def record_loss(params: PyTree, record: PyTree) -> tuple[jax.Array, PyTree]:
         data, words, kept = record
         if not kept.ndim:
             return row_loss(params, data, words)
-        losses, aux = jax.vmap(row_loss, (None, 0, 0))(params, data, words)
+        # Zeros may give a NaN that reaches the person's gradient, so their first row stands in for padding.
+        losses, aux = jax.vmap(row_loss, (None, 0, 0))(params, *_isolation.only(kept, (data, words)))
         return jnp.sum(losses, where=kept) / jnp.maximum(kept.sum(), 1), aux
 
-    summed = clipped_grad(record_loss, mechanism, microbatch_size=microbatch_size, has_aux=True)
+    summed = clipped_sum_and_aux(
+        record_loss,
+        mechanism.clip_norm,
+        microbatch_size=microbatch_size,
+        ghost_clipping=ghost_clipping,
+        masked_need_aux=False,
+    )
 
     def fn(params: PyTree, batch: Batch) -> Any:
         if not isinstance(batch, Batch) or batch._plan != plan:
@@ -77,7 +88,7 @@ def gradient(
                 "samples. For batches of your own, use dp_jax.Gaussian with `uses`"
             )
         present = batch.mask if batch.mask.ndim == 1 else batch.mask[:, 0]
-        clipped, aux = summed(params, (batch.data, batch._keys, batch.mask), mask=present)
+        clipped, aux = summed(params, (batch.data, batch._keys, batch.mask), present)
         clipped = dataclasses.replace(clipped, _ticket=jnp.sum(batch._tickets, axis=0, dtype=jnp.uint32))
         return (clipped, aux) if has_aux else clipped
 

@@ -53,14 +53,14 @@ class Rows:
 Factored = Outer | Rows
 
 
-def factored(gradient: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]) -> Callable[..., Any]:
-    """Wraps one example's `(params, example) -> (gradient, aux)`; some leaves come back as `Factored`."""
+def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..., Any]:
+    """Wraps `example -> (gradient, aux)`, so that some of the gradient's leaves come back as `Factored`."""
 
-    def wrapped(params: PyTree, example: PyTree) -> tuple[PyTree, PyTree]:
+    def wrapped(example: PyTree) -> tuple[PyTree, PyTree]:
         try:
-            closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(params, example)
+            closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(example)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
-            return gradient(params, example)
+            return gradient(example)
         jaxpr = _opened(closed.jaxpr)
         makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
         count = len(jax.tree.leaves(shapes[0]))
@@ -68,7 +68,7 @@ def factored(gradient: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]) -> Cal
         outvars = [atom for atoms, _ in found for atom in atoms]
         # What made the whole gradients stays in the program, and the compiler drops it as unused.
         program = jaxpr.replace(outvars=outvars, debug_info=jaxpr.debug_info._replace(result_paths=None))
-        values = iter(core.jaxpr_as_fun(closed.replace(jaxpr=program))(*jax.tree.leaves((params, example))))
+        values = iter(core.jaxpr_as_fun(closed.replace(jaxpr=program))(*jax.tree.leaves(example)))
         leaves = [build(*(next(values) for _ in atoms)) for atoms, build in found]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from scipy import special
 
+from _dp_io.ids import canonical
 from accounting import _checks
 from dp_jax._host_random import HostRandom
 
@@ -57,12 +59,22 @@ class Rows:
         (self.count,) = lengths.pop()
 
     def take(self, index: np.ndarray) -> PyTree:
-        """The rows at `index`, whose axes lead."""
-        if not self._is_source:
-            return jax.tree.map(lambda leaf: leaf[index], self._data)
-        distinct, places = np.unique(index, return_inverse=True)
-        rows = [self._data[row] for row in distinct.tolist()]
-        return jax.tree.map(lambda *cells: np.stack(cells)[places.reshape(index.shape)], *rows)
+        """The rows at `index`, whose axes lead. Where it is -1, they are zeros."""
+        present = index >= 0
+        if self._is_source:
+            read = [
+                self._data[row] for row in index[present].tolist() or [0]
+            ]  # an empty draw needs the shapes
+            found = jax.tree.map(lambda *cells: np.stack(cells)[: present.sum()], *read)
+        else:
+            found = jax.tree.map(lambda leaf: leaf[index[present]], self._data)
+
+        def pad(rows: np.ndarray) -> np.ndarray:
+            padded = np.zeros((*index.shape, *rows.shape[1:]), rows.dtype)
+            padded[present] = rows
+            return padded
+
+        return jax.tree.map(pad, found)
 
 
 class People:
@@ -76,6 +88,8 @@ class People:
             raise ValueError(f"people needs one integer or string for each of the {rows} rows")
         if not any(all(isinstance(name, kind) for name in names) for kind in (numbers.Integral, str, bytes)):
             raise ValueError("people must be all integers or all strings, with none missing")
+        if not isinstance(names[0], numbers.Integral):
+            names = np.array([canonical(os.fsdecode(name)) for name in names], object)
         _, person, self._sizes = np.unique(names, return_inverse=True, return_counts=True)
         self._rows, self._starts = np.argsort(person), np.cumsum(self._sizes) - self._sizes
         self.count = len(self._sizes)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from dp_jax._backends import cpu_device
 from nvdp_jax._posterior import Posterior
 
 # Terms in one step of the Gaussian part, whose temporaries should stay in the processor's cache.
@@ -152,7 +153,7 @@ def _compiled_gaussian(
     mean_p: np.ndarray, log_std_p: np.ndarray, mean_q: np.ndarray, log_std_q: np.ndarray, excess: float
 ) -> np.ndarray:
     """The whole Gaussian part, several times as fast as `gaussian`. It is NaN where a term is infinite."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(True), jax.default_device(cpu_device()):
         total = jnp.asarray(2 * (log_std_q.sum(1, dtype=float) - log_std_p.sum(1, dtype=float)[:, None]))
         for block in blocks(mean_p.shape[1], _FACTORS):
             padding = ((0, block.start + _FACTORS - block.stop), (0, 0))

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 BELOW = {
     "_dp_io": set(),
     "accounting": {"_dp_io"},
-    "dp_jax": {"accounting"},
+    "dp_jax": {"_dp_io", "accounting"},
     "tta_jax": {"_dp_io", "accounting", "dp_jax"},
     "nvdp_jax": {"_dp_io", "accounting", "dp_jax"},
 }

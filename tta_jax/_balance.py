@@ -35,17 +35,17 @@ def start(classes: int) -> Balance:
 
 
 def statistics(balance: Balance, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each example's excess [B, K] and evidence [B], both of about unit size, from logits without offsets."""
+    """One example's excess [K] and its evidence, both of about unit size, from logits without offsets."""
     tried = logits + balance.trial
     before, after = _margin(logits), _margin(tried)
     cost = (before - after) / (before + after + 1e-12)  # a ratio, so that the logits' scale cancels
-    changed = tried.argmax(axis=1) != logits.argmax(axis=1)
-    return jax.nn.softmax(tried) - 1 / logits.shape[1], _TOLERATED_COST * changed - cost
+    changed = tried.argmax() != logits.argmax()
+    return jax.nn.softmax(tried) - 1 / len(logits), _TOLERATED_COST * changed - cost
 
 
 def _margin(logits: jax.Array) -> jax.Array:
     best = jax.lax.top_k(logits, 2)[0]
-    return best[:, 0] - best[:, 1]
+    return best[0] - best[1]
 
 
 def step(balance: Balance, excess: jax.Array) -> Balance:

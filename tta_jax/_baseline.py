@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 import dp_jax
-from dp_jax import _batches, _clipping, _devices
+from dp_jax import _clipping, _devices, _isolation
 from tta_jax import _objectives
 from tta_jax._adapter import AdapterState
 from tta_jax._methods import Method
@@ -92,14 +92,16 @@ class BaselineRule:
             )
             return value, (keep, logits)
 
-        def part(examples: PyTree, present: jax.Array) -> tuple[None, Pass]:
-            per_example = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
-            (value, (keep, logits)), grads = per_example(_devices.local_copy(point, examples), examples)
-            return None, Pass(
-                grads, value, keep & present & jnp.isfinite(_clipping.squared_norms(grads)), logits
-            )
+        def per_example(slot: PyTree) -> tuple[Adapted, Pass]:
+            gradient = jax.value_and_grad(loss, has_aux=True)
+            (value, (keep, logits)), grads = gradient(_devices.local_copy(point, slot), slot)
+            return grads, Pass(grads, value, keep, logits)
 
-        return _batches.accumulate(part, None, slots, mask, self.microbatch_size)[1]
+        # Nothing is summed yet: the rows come back whole, as aux.
+        _, rows = _isolation.isolated_sum(
+            per_example, lambda *_: None, None, slots, mask, microbatch_size=self.microbatch_size
+        )
+        return rows._replace(keep=rows.keep & mask & jnp.isfinite(_clipping.squared_norms(rows.grads)))
 
     def update(self, model: Model, state: AdapterState, mean: tuple[Adapted, jax.Array]) -> AdapterState:
         total, kept = mean

@@ -34,6 +34,7 @@ def default_adapter(
     balanced: bool = False,
     trainable: Selector | None = None,
     microbatch_size: int | None = None,
+    ghost_clipping: bool = True,
     insecure_seed: int | None = None,
 ) -> Adapter:
     """The adapter that `dp-tta adapt` uses. It needs no tuning, and takes batches of any size.
@@ -58,10 +59,13 @@ def default_adapter(
             test and gains more, but does harm if it is false. It has no effect where Tent is used.
         trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
         microbatch_size: As in `adapter`.
+        ghost_clipping: As in `adapter`.
         insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
     """
     noise = dp_jax.Gaussian.calibrate(epsilon, delta=delta, clip_norm=1.0, batch_size=1).noise_multiplier
-    return build(apply_fn, noise, records, classes, balanced, trainable, microbatch_size, insecure_seed)
+    return build(
+        apply_fn, noise, records, classes, balanced, trainable, microbatch_size, insecure_seed, ghost_clipping
+    )
 
 
 def balances(noise_multiplier: float, records: int, classes: int) -> bool:
@@ -78,6 +82,7 @@ def build(
     trainable: Selector | None,
     microbatch_size: int | None,
     insecure_seed: int | None,
+    ghost_clipping: bool = True,
 ) -> Adapter:
     records, classes = _checks.integer("records", records), max(2, _checks.integer("classes", classes))
     _batches.check_microbatch_size(microbatch_size)
@@ -89,7 +94,11 @@ def build(
         insecure_seed=insecure_seed,
     )
     select = functools.partial(_parameters.select, trainable=trainable, or_biases=True)
-    common: dict[str, Any] = {"select": select, "microbatch_size": microbatch_size}
+    common: dict[str, Any] = {
+        "select": select,
+        "microbatch_size": microbatch_size,
+        "ghost_clipping": ghost_clipping,
+    }
     rule: Rule
     if balances(noise_multiplier, records, classes):
         # Each step answers the last histogram, so noise has only a few steps to cancel over.

@@ -7,19 +7,18 @@ clip norm, so a single noisy sum pays for all three.
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-import dp_jax
-from dp_jax import _batches, _clipping, _devices
+from dp_jax import _clipping, _devices
 from tta_jax import _balance, _objectives, _parameters, _step_size
 from tta_jax._adapter import AdapterState
 from tta_jax._model import Model
 from tta_jax._parameters import Adapted
+from tta_jax._per_example_rule import PerExampleRule
 
 PyTree = Any
 
@@ -33,12 +32,9 @@ class Parts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FewClassesRule:
-    privacy: dp_jax.Gaussian
+class FewClassesRule(PerExampleRule):
     classes: int
     balanced: bool
-    select: Callable[[PyTree], Adapted]
-    microbatch_size: int | None
 
     def _norms(self, steers: bool) -> Parts:
         """Each part's clip norm. The squares add up to the mechanism's. Only a head's bias can be steered."""
@@ -57,40 +53,32 @@ class FewClassesRule:
         evidence = None if self.balanced else jnp.zeros((), jnp.float32)
         return Parts(optax.tree.zeros_like(adapted), jnp.zeros(self.classes, jnp.float32), evidence)
 
-    def gather(
-        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
-    ) -> tuple[PyTree, ...]:
-        def part(examples: PyTree, keep: jax.Array) -> tuple[Parts, jax.Array]:
-            rows, logits = self.each(model, state, examples, None)
-            return self.clipped(model, state, rows, keep), logits
-
-        zeros = self.zeros(_devices.local_copy(state.adapted, (inputs, mask)))
-        total, logits = _batches.accumulate(part, zeros, inputs, mask, self.microbatch_size)
-        return total, state.memory, logits
-
-    def each(self, model: Model, state: AdapterState, inputs: PyTree, keys: object) -> tuple[PyTree, ...]:
+    def contribution(
+        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+    ) -> tuple[Parts, jax.Array]:
         bias = {name: state.adapted[name] for name in _parameters.head_bias(model.params, self.classes)}
         balance, norms = state.memory, self._norms(bool(bias))
 
-        def loss(adapted: Adapted, example: PyTree) -> tuple[jax.Array, jax.Array]:
+        def loss(adapted: Adapted) -> tuple[jax.Array, jax.Array]:
             logits = model.logits(adapted | bias, example)  # only the histogram moves the head's bias
             return _objectives.entropy(logits / _TEMPERATURE), logits
 
-        point = _devices.local_copy(state.adapted, inputs)
-        grads, logits = jax.vmap(jax.grad(loss, has_aux=True), (None, 0))(point, inputs)
+        gradient, logits = jax.grad(loss, has_aux=True)(_devices.local_copy(state.adapted, example))
         full = _objectives.class_logits(logits)
-        if full.shape[1] != self.classes:
-            raise ValueError(f"classes={self.classes}, but the model has {full.shape[1]}")
+        if len(full) != self.classes:
+            raise ValueError(f"classes={self.classes}, but the model has {len(full)}")
         excess, evidence = _balance.statistics(balance, full - balance.applied)
         return Parts(
-            grads, excess * norms.excess, None if self.balanced else evidence * norms.evidence
+            gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence
         ), logits
 
-    def clipped(self, model: Model, state: AdapterState, rows: Parts, keep: jax.Array) -> Parts:
+    def clip_and_sum(self, model: Model, contributions: Parts, keep: jax.Array) -> Parts:
         norms = self._norms(bool(_parameters.head_bias(model.params, self.classes)))
         return Parts._make(
-            _clipping.clip_and_sum(values, norm, keep) if norm else zero
-            for values, norm, zero in zip(rows, norms, self.zeros(state.adapted), strict=True)
+            _clipping.clip_and_sum(part, norm, keep)
+            if norm
+            else jax.tree.map(lambda x: jnp.zeros_like(x[0]), part)
+            for part, norm in zip(contributions, norms, strict=True)
         )
 
     def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:

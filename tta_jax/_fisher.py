@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dp_jax import _batches, _clipping
+from dp_jax import _batches, _clipping, _isolation
 from tta_jax import _objectives, _parameters
 from tta_jax._model import ApplyFn, Model
 from tta_jax._parameters import Adapted, Selector
@@ -50,8 +50,15 @@ def _mean_gradient(
         log_p = jax.nn.log_softmax(_objectives.class_logits(model.logits(point, example)))
         return -log_p[jnp.argmax(log_p)]
 
-    def part(examples: PyTree, keep: jax.Array) -> tuple[Adapted, None]:
-        grads = jax.vmap(jax.grad(loss), (None, 0))(adapted, examples)
-        return _clipping.weighted_sum(grads, jnp.full(keep.shape, 1 / mask.size), keep), None
+    def add(total: Adapted, grads: Adapted, keep: jax.Array) -> Adapted:
+        part = _clipping.weighted_sum(grads, jnp.full(keep.shape, 1 / mask.size), keep)
+        return optax.tree.add(total, optax.tree.cast_like(part, total))
 
-    return _batches.accumulate(part, optax.tree.zeros_like(adapted), batch, mask, microbatch_size)[0]
+    return _isolation.isolated_sum(
+        lambda example: (jax.grad(loss)(adapted, example), None),
+        add,
+        optax.tree.zeros_like(adapted),
+        batch,
+        mask,
+        microbatch_size=microbatch_size,
+    )[0]

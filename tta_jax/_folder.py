@@ -86,8 +86,8 @@ def adapt_folder(
         _precision.cast(classifier.params, chosen.precision),
         size,
         chosen.batches_per_update * pieces,
-        lambda batch, logits: online.extend(
-            _predictions.from_logits(batch, logits, classifier.labels, folder)
+        lambda paths, readable, logits: online.extend(
+            _predictions.from_logits(paths, readable, logits, classifier.labels, folder)
         ),
     )
     state = (stream.of_people if chosen.group_by else stream.of_images)(

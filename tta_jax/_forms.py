@@ -25,6 +25,7 @@ def adapter(
     trainable: Selector | None = None,
     window: int = 1,
     microbatch_size: int | None = None,
+    ghost_clipping: bool = True,
 ) -> Adapter:
     """Builds test-time adaptation for any pure classifier (DP-TTA, arXiv 2606.01908).
 
@@ -39,6 +40,7 @@ def adapter(
             biases of normalisation layers.
         window: How many batches are summed, at fixed parameters, before one update.
         microbatch_size: How many examples pass through the model at once; by default, the whole batch.
+        ghost_clipping: As in `dp_jax.clipped_grad`. Only the private form uses it, on trainable matrices.
     """
     if not isinstance(method, Method):
         raise ValueError(f"method must come from a call such as tta_jax.tent(), got {method!r}")
@@ -52,5 +54,9 @@ def adapter(
         "select": lambda params: _parameters.select(params, trainable),
         "microbatch_size": microbatch_size,
     }
-    rule: Rule = PrivateRule(**settings) if isinstance(privacy, dp_jax.Gaussian) else BaselineRule(**settings)
+    rule: Rule
+    if isinstance(privacy, dp_jax.Gaussian):
+        rule = PrivateRule(**settings, ghost_clipping=ghost_clipping)
+    else:
+        rule = BaselineRule(**settings)
     return Adapter(privacy, apply_fn, rule, _checks.integer("window", window))

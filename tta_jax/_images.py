@@ -24,7 +24,7 @@ _READERS = min(8, os.cpu_count() or 1)
 
 
 class Batch(NamedTuple):
-    paths: Sequence[Path]
+    paths: Sequence[Path | None]
     pixels: np.ndarray  # [B, H, W, C]; B does not shrink at the end of the stream
     readable: np.ndarray  # bool[B]; False for padding too
 
@@ -112,22 +112,24 @@ def batches(
 
 
 def read(
-    groups: Sequence[Sequence[Path]], classifier: Classifier, size: int, description: str
+    groups: Sequence[Sequence[Path | None]], classifier: Classifier, size: int, description: str
 ) -> Iterator[Batch]:
-    """Each group as a batch, padded to `size`.
+    """Each group as a batch, padded to `size`. None in a group is padding too.
 
     An unreadable image keeps its slot, so that no other image changes batch. Threads decode the next batch
     while the caller works on this one.
     """
     with ThreadPoolExecutor(_READERS) as readers:
-        decoded = (readers.map(lambda path: _decoding.read(path, classifier), group) for group in groups)
+        decoded = (
+            readers.map(lambda path: path and _decoding.read(path, classifier), group) for group in groups
+        )
         coming = next(decoded)
         for group in terminal.progress(groups, description):
             batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
             for slot, pixels in enumerate(coming):
                 if isinstance(pixels, Exception):
                     terminal.warn(f"cannot read {group[slot]}: {pixels}")
-                else:
+                elif pixels is not None:
                     batch.pixels[slot], batch.readable[slot] = pixels, True
             coming = next(decoded, iter(()))
             yield batch

@@ -24,25 +24,23 @@ class Prediction(NamedTuple):
 
 
 def from_logits(
-    batch: _images.Batch, logits: jax.Array, labels: Sequence[str], folder: Path
+    paths: Sequence[Path], readable: np.ndarray, logits: jax.Array, labels: Sequence[str], folder: Path
 ) -> Iterator[Prediction]:
     probabilities = np.asarray(_objectives.probabilities(logits))
-    for path, readable, p in zip(batch.paths, batch.readable, probabilities, strict=False):
+    for path, was_read, p in zip(paths, readable, probabilities, strict=False):  # padding has no path
         name, best = path.relative_to(folder).as_posix(), int(p.argmax())
-        yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if readable else Prediction(name)
+        yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if was_read else Prediction(name)
 
 
 def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precision: str) -> list[Prediction]:
     _images.require_readable(paths, classifier, folder)
     apply, size, devices = jax.jit(classifier.apply), _images.microbatch_size(classifier), LocalDevices()
     params = devices.copy(_precision.cast(classifier.params, precision))
-    return [
-        prediction
-        for batch in _images.batches(paths, classifier, size, "Predicting")
-        for prediction in from_logits(
-            batch, apply(params, devices.split(batch.pixels)), classifier.labels, folder
-        )
-    ]
+    groups, predictions = _images.cut(paths, size), list[Prediction]()
+    for group, batch in zip(groups, _images.read(groups, classifier, size, "Predicting"), strict=True):
+        logits = apply(params, devices.split(batch.pixels))
+        predictions += from_logits(group, batch.readable, logits, classifier.labels, folder)
+    return predictions
 
 
 def predict_folder(images: str | Path, *, model: str | Path, precision: str = "auto") -> list[Prediction]:

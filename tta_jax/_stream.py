@@ -24,7 +24,7 @@ class Stream(NamedTuple):
     params: PyTree  # the classifier's, in the precision to compute with
     size: int  # records in a batch
     window: int  # the stream is padded to a multiple of this many batches
-    observe: Callable[[_images.Batch, jax.Array], None]  # receives images and their logits
+    observe: Callable[[Sequence[Path], np.ndarray, Any], None]  # gets paths, which are readable, and logits
 
     def of_images(self, records: Sequence[Record]) -> AdapterState:
         devices, step = LocalDevices(self.size), jax.jit(self.adapter.step)
@@ -35,24 +35,36 @@ class Stream(NamedTuple):
             state, logits = step(
                 params, state, *devices.split((batch.pixels, batch.readable & self._admitted(group)))
             )
-            self.observe(batch, logits)
+            self.observe(_paths(group), batch.readable, logits)
         return state
 
     def of_people(self, people: Sequence[Record]) -> AdapterState:
-        chunk, by_person = _images.microbatch_size(self.classifier), _people.ByPerson(self.adapter, self.size)
-        devices, add, finish = LocalDevices(chunk), jax.jit(by_person.add), jax.jit(by_person.finish)
+        lanes = min(_images.microbatch_size(self.classifier), self.size)
+        by_person = _people.ByPerson(self.adapter, self.size, lanes)
+        devices, add, finish = LocalDevices(lanes), jax.jit(by_person.add), jax.jit(by_person.finish)
         params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
         empty, groups = devices.copy(by_person.start(state)), _images.cut(people, self.size, self.window)
-        reads = [part for group in groups for part in _images.cut(_paths(group), chunk)]
-        batches = _images.read(reads, self.classifier, chunk, "Adapting")
-        for group in groups:
+        layouts = [list(_people.chunks([len(person.paths) for person in group], lanes)) for group in groups]
+        reads = [
+            [group[slot].paths[image] if slot >= 0 else None for slot, image in zip(*places[:2], strict=True)]
+            for group, layout in zip(groups, layouts, strict=True)
+            for places in layout
+        ]
+        batches = _images.read(reads, self.classifier, lanes, "Adapting")
+        for group, layout in zip(groups, layouts, strict=True):
             pending, admitted = empty, self._admitted(group)
-            for places in _people.chunks([len(person.paths) for person in group], chunk):
+            seen: dict[Path | None, tuple[bool, np.ndarray]] = {}
+            for places in layout:
                 batch = next(batches)
                 pixels, mask = devices.split((batch.pixels, batch.readable & admitted[places.slot]))
                 pending, logits = add(params, state, pending, pixels, places, mask)
-                self.observe(batch, logits)
+                seen.update(
+                    zip(batch.paths, zip(batch.readable, np.asarray(logits), strict=True), strict=True)
+                )
             state = finish(params, state, pending)
+            if paths := _paths(group):
+                readable, logits = map(np.array, zip(*(seen[path] for path in paths), strict=True))
+                self.observe(paths, readable, logits)
         next(batches, None)  # ends the progress bar
         return state
 

@@ -54,7 +54,9 @@ def plainly(loss, params, batch, mask):
 def test_factored_gradients_are_found_and_sum_as_whole_ones_do(name):
     model, kinds = MODELS[name]
     loss, mask = loss_of(model), np.arange(8) != 5
-    found = jax.eval_shape(_factored.factored(lambda *a: (jax.grad(loss)(*a), None)), WEIGHTS, TOKENS[0])[0]
+    found = jax.eval_shape(
+        _factored.factored(lambda t: (jax.grad(loss)(jax.device_put(WEIGHTS), t), None)), TOKENS[0]
+    )[0]
     assert (
         tuple(type(g).__name__ if isinstance(g, _factored.Factored) else None for g in found.values())
         == kinds
@@ -62,6 +64,16 @@ def test_factored_gradients_are_found_and_sum_as_whole_ones_do(name):
     ours = jax.jit(dp_jax.clipped_grad(loss, CLIP, microbatch_size=3))(WEIGHTS, TOKENS, mask=mask).total
     for key, expected in plainly(loss, WEIGHTS, TOKENS, mask).items():
         np.testing.assert_allclose(ours[key], expected, atol=2e-6)
+
+
+def test_without_ghost_clipping_whole_gradients_give_the_same_sum():
+    loss = loss_of(MODELS["vector times matrix"][0])
+    ghost, plain = (dp_jax.clipped_grad(loss, CLIP, ghost_clipping=on) for on in (True, False))
+    norm_of_whole = "f32[8,32,32] = integer_pow"
+    assert norm_of_whole in str(jax.make_jaxpr(plain)(WEIGHTS, TOKENS))
+    assert norm_of_whole not in str(jax.make_jaxpr(ghost)(WEIGHTS, TOKENS))
+    for key, expected in plainly(loss, WEIGHTS, TOKENS, np.ones(8, bool)).items():
+        np.testing.assert_allclose(jax.jit(plain)(WEIGHTS, TOKENS).total[key], expected, atol=2e-6)
 
 
 def test_factored_gradients_are_clipped_on_their_own_device():

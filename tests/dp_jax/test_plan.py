@@ -101,7 +101,7 @@ def test_an_empty_or_oversized_draw_loses_no_record_and_gets_the_same_noise(monk
 def test_a_person_is_sampled_and_clipped_as_one_record():
     people = [f"p{row // 4}" if row < 90 else "many" for row in range(100)]
     rows = ROWS.copy()
-    rows[0] = np.nan  # padding for an empty slot repeats this row
+    rows[0] = np.nan
     plan, seen = make(records=24, batch_size=12, epochs=15, insecure_seed=0), set()
     grad = jax.jit(plan.clipped_grad(jnp.vdot))
     for batch in plan.batches(rows, people=people, max_rows=4):
@@ -132,7 +132,7 @@ def test_a_source_is_read_row_by_row_and_each_row_gets_a_key():
     plan = make()
     batch = next(plan.batches(Source()))
     clipped, bits = plan.clipped_grad(loss, has_aux=True, with_key=True)(PARAMS, batch)
-    assert np.flatnonzero(clipped.total).tolist() == batch.data["row"][batch.mask].tolist()
+    assert np.flatnonzero(clipped.total).tolist() == sorted(batch.data["row"][batch.mask])
     assert len(set(bits.tolist())) == len(batch.mask)
 
 

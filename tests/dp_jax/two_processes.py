@@ -59,7 +59,7 @@ def main(address, rank):
     total, mean, state = step(params, state, batch)
     data, mask = multihost_utils.process_allgather((batch.data, batch.mask), tiled=True)
     assert len({row.tobytes() for row in data[mask]}) == mask.sum() > 0
-    assert (np.diff([rows[:, 0].tolist().index(value) for value in data[mask, 0]]) > 0).all()
+    assert {row.tobytes() for row in data[mask]} <= {row.tobytes() for row in rows}
     expected = np.sum(data[mask] / np.linalg.norm(data[mask], axis=1, keepdims=True), axis=0)
 
     mechanism = dp_jax.Gaussian(clip_norm=1, noise_multiplier=1, batch_size=8)

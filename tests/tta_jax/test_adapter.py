@@ -93,7 +93,7 @@ def test_an_unfinished_window_is_a_secret(tiny):
     assert optax.tree.norm(one.window.secret_window_sum) > 0
     assert_close(dp_jax.without_secrets(one), dp_jax.without_secrets(other), 0)
     assert optax.tree.norm(adapter.reset(tiny.params, one).window.secret_window_sum) == 0
-    with pytest.raises(ValueError, match="flattened"):
+    with pytest.raises(ValueError, match="flattened"), pytest.warns(UserWarning, match="secrets"):
         dp_jax.without_secrets(flax.serialization.to_state_dict(one.window))
     with pytest.raises(ValueError, match="reseed"):
         jax.jit(adapter.step)(tiny.params, dp_jax.without_secrets(one), tiny.images(2))
@@ -105,7 +105,8 @@ def test_a_layer_that_mixes_examples_sees_only_one(tiny):
         return tiny.apply(params, images + images.mean(axis=0))
 
     adapter, batch = tta_jax.adapter(mixing, tta_jax.tent(), optax.sgd(1.0), privacy=SECRET), tiny.images(8)
-    _, logits = jax.jit(adapter.step)(tiny.params, adapter.init(tiny.params), batch)
+    with pytest.warns(UserWarning, match="averages over its batch"):
+        _, logits = jax.jit(adapter.step)(tiny.params, adapter.init(tiny.params), batch)
     assert_close(logits, tiny.apply(tiny.params, 2 * batch), 1e-5)
 
 

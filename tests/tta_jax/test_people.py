@@ -11,7 +11,7 @@ import dp_jax
 import tta_jax
 from tta_jax import _people
 
-SLOTS, CHUNK = 32, 8
+SLOTS, LANES = 32, 8
 GAUSSIAN = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=2 * SLOTS)
 
 
@@ -48,14 +48,14 @@ def _spy(monkeypatch):
 
 def stepper(adapter, params):
     """A step on a list of people, each an array of images. A person's first pixel of 7 masks that image."""
-    by_person = _people.ByPerson(adapter, SLOTS)
+    by_person = _people.ByPerson(adapter, SLOTS, LANES)
     add, finish = jax.jit(by_person.add), jax.jit(by_person.finish)
 
     def step(state, people):
-        images = np.concatenate([*people, np.full((CHUNK, 4, 4, 1), 7)], dtype=np.float32)
-        pending = by_person.start(state)
-        for index, places in enumerate(_people.chunks([len(person) for person in people], CHUNK)):
-            chunk = images[index * CHUNK :][:CHUNK]
+        pending, idle = by_person.start(state), np.full((4, 4, 1), 7)
+        for places in _people.chunks([len(person) for person in people], LANES):
+            lanes = zip(places.slot, places.image, strict=True)
+            chunk = np.float32([people[slot][image] if slot >= 0 else idle for slot, image in lanes])
             pending, _ = add(params, state, pending, chunk, places, chunk[:, 0, 0, 0] != 7)
         assert add._cache_size() == 1
         return finish(params, state, pending)

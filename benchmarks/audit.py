@@ -1,6 +1,7 @@
 """What the audit proves about our mechanisms, about steps with a planted fault, and about Tent."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ FAULTS = (
     "clipping per tensor",
     "one key reused across steps",
     "division by the number kept",
+    "no isolation",
 )
 
 app = terminal.new_app(__doc__)
@@ -36,16 +38,18 @@ def training_step(mechanism: dp_jax.Gaussian, fault: str | None = None) -> Calla
 
     def build(loss_fn: Callable[..., jax.Array]) -> tuple[Any, Any]:
         def summed(params: Any, batch: Any, mask: jax.Array) -> Any:
-            if fault not in ("no clipping", "clipping per tensor"):
+            if fault not in ("no clipping", "clipping per tensor", "no isolation"):
                 return dp_jax.clipped_grad(loss_fn, mechanism)(params, batch, mask=mask)
+            gradient = functools.partial(jax.grad(loss_fn), params)
+            if fault == "no isolation":  # the transform clips each lane of `vmap`, or zeroes it if not finite
+                return jax.vmap(lambda row, kept: optax.tree.scale(kept, gradient(row)))(batch, mask)
 
             def total(grads: jax.Array) -> jax.Array:
                 rows = jnp.nan_to_num(grads.reshape(ROWS, -1))
                 scales = jnp.minimum(1, mechanism.clip_norm / jnp.linalg.norm(rows, axis=1))
                 return ((mask * (1.0 if fault == "no clipping" else scales)) @ rows).reshape(grads.shape[1:])
 
-            grads = jax.vmap(jax.grad(loss_fn), (None, 0))(params, batch)
-            return dp_jax.ClippedSum(jax.tree.map(total, grads), mechanism.clip_norm)
+            return dp_jax.ClippedSum(jax.tree.map(total, jax.lax.map(gradient, batch)), mechanism.clip_norm)
 
         def step(params: Any, state: Any, batch: Any, mask: jax.Array) -> tuple[Any, Any]:
             updates, after = tx.update(summed(params, batch, mask), state, params)

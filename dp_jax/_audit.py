@@ -1,5 +1,6 @@
 """Lower bounds on a step function's epsilon, from many runs on two streams that differ in one record."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -118,19 +119,28 @@ def _attack(
     scored = trials - 2 * pilot * len(pairs)
     lanes = max(1, min(pilot, _MOST_LANES, _VALUES_AT_ONCE // values))
 
-    def trial(words: jax.Array, stream: Stream) -> jax.Array:
-        def advance(carried: tuple[PyTree, PyTree], part: Stream) -> tuple[Any, jax.Array]:
-            moved, state = step(*carried, *part)
-            return (moved, state), ravel_pytree(moved)[0]
+    def start(words: jax.Array) -> tuple[PyTree, PyTree]:
+        if with_key:
+            return params, init(params, jax.random.wrap_key_data(words, impl="threefry2x32"))
+        return params, init(params)
 
-        key = [jax.random.wrap_key_data(words, impl="threefry2x32")] * with_key
-        return jax.lax.scan(advance, (params, init(params, *key)), stream)[1]
+    def advance(carried: tuple[PyTree, PyTree], batch: PyTree, mask: jax.Array) -> tuple[Any, jax.Array]:
+        moved, state = step(*carried, batch, mask)
+        return (moved, state), ravel_pytree(moved)[0]
 
-    side_by_side, random = jax.jit(jax.vmap(trial, (0, None))), HostRandom()
+    # The step is compiled alone, as users compile it. Inside `scan`, XLA would hide some of its faults.
+    start_all, advance_all = jax.jit(jax.vmap(start)), jax.jit(jax.vmap(advance, (0, None, None)))
+    random = HostRandom()
 
     def runs(stream: Stream, count: int) -> Iterator[np.ndarray]:
+        """The parameters after every step, as [trials, steps, values], for `count` trials in all."""
+        parts = [jax.tree.map(operator.itemgetter(index), stream) for index in range(len(stream.masks))]
         for done in range(0, count, lanes):
-            found = np.asarray(side_by_side(random.words((lanes, 2)), stream), np.float64)[: count - done]
+            carried, seen = start_all(random.words((lanes, 2))), []
+            for part in parts:
+                carried, flat = advance_all(carried, *part)
+                seen.append(flat)
+            found = np.stack(seen, axis=1, dtype=np.float64)[: count - done]
             yield np.nan_to_num(found, nan=_NOT_FINITE, posinf=_NOT_FINITE, neginf=-_NOT_FINITE)
 
     tests = {

@@ -29,7 +29,23 @@ def params() -> PyTree:
 
 
 def loss(params: PyTree, row: PyTree) -> jax.Array:
+    params = {**params, "a": _through_grouped_convolution(params["a"], row["a"])}
     return jnp.stack([jnp.sum(params[name] * row[name]) for name in _SHAPES]).sum()
+
+
+def _through_grouped_convolution(kernel: jax.Array, row: jax.Array) -> jax.Array:
+    """`kernel` unchanged, by way of a layer whose compiled gradient can pass one row's NaN to the others."""
+    ones = 1 + 0 * row[None, :1]  # they depend on the row, as a real layer's input does
+    convolved = jax.lax.conv_general_dilated(
+        ones,
+        kernel.reshape(1, 1, -1),
+        window_strides=(1,),
+        padding="VALID",
+        dimension_numbers=("NWC", "WIO", "NWC"),
+        feature_group_count=ones.shape[-1],
+        precision="highest",
+    )
+    return convolved.reshape(kernel.shape)
 
 
 def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[str, Neighbours]:
@@ -37,8 +53,10 @@ def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[
     steps = uses + 2
     early, late = slice(uses), slice(2, None)
 
-    def stream(when: slice, size: float, *, present: bool = True, padded: bool = False) -> Stream:
-        sizes, masks = np.full((steps, rows), 0.1), np.ones((steps, rows), bool)
+    def stream(
+        when: slice, size: float, *, present: bool = True, padded: bool = False, others: float = 0.1
+    ) -> Stream:
+        sizes, masks = np.full((steps, rows), others), np.ones((steps, rows), bool)
         if padded:  # padding often repeats a real row, and must count for nothing
             sizes[when], sizes[when, 1], masks[when, 2:] = size, -_LONG, False
         sizes[when, 0], masks[when, 0] = size, present
@@ -56,6 +74,10 @@ def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[
             stream(early, -_LONG, present=False, padded=True),
         ),
         "a gradient that is NaN": (stream(early, math.nan), stream(early, 0.1, present=replace)),
+        "a NaN among long gradients": (
+            stream(early, math.nan, others=_LONG),
+            stream(early, _LONG, present=replace, others=_LONG),
+        ),
     }
 
 

@@ -44,6 +44,12 @@ def test_each_planted_fault_is_caught(audits, fault, trials):
     assert audits.of_training(1.0, trials, fault).epsilon > 1
 
 
+def test_a_nan_that_spoils_the_other_lanes_of_vmap_is_caught(audits):
+    found = audits.of_training(1.0, 30_000, "no isolation")
+    assert found.epsilon > 1
+    assert found.canary == "a NaN among long gradients"
+
+
 def test_membership_shows_in_plain_tent_and_stays_within_the_bound_in_private_tent(audits):
     assert audits.of_tent(None, 4000).epsilon > 4
     assert 0.5 < audits.of_tent(4.0, 50_000).epsilon < 4
@@ -54,7 +60,7 @@ def own_step(slip):
 
     def build(loss_fn):
         def step(params, key, batch, mask):
-            grads = jax.vmap(jax.grad(loss_fn), (None, 0))(params, batch)
+            grads = jax.lax.map(lambda row: jax.grad(loss_fn)(params, row), batch)
             rows = jax.vmap(lambda g: jax.flatten_util.ravel_pytree(g)[0])(grads)
             rows /= jnp.maximum(jnp.linalg.norm(rows, axis=1, keepdims=True), 1)
             rows = rows if slip == "NaN" else jnp.nan_to_num(rows)

@@ -22,7 +22,11 @@ _LEAST_SIZE = 1024  # a smaller gradient is quicker whole
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Outer:
-    """The gradient `left[:, None] * values`. `left` peaks at 1, so its norm cannot underflow."""
+    """The gradient `left[:, None] * values`.
+
+    `left` is always finite, and its L1 norm is 1 or 0, so its squares cannot underflow. If the gradient is
+    not finite, `values` shows that.
+    """
 
     left: jax.Array
     values: jax.Array
@@ -30,8 +34,8 @@ class Outer:
     def squared_norms(self) -> jax.Array:
         return jnp.sum(self.left**2, axis=1) * jnp.sum(self.values**2, axis=1)
 
-    def total(self, weighted: jax.Array, keep: jax.Array) -> jax.Array:
-        return jnp.matmul(jnp.where(keep[:, None], self.left, 0).T, weighted, precision="highest")
+    def total(self, weighted: jax.Array) -> jax.Array:
+        return jnp.matmul(self.left.T, weighted, precision="highest")
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +50,7 @@ class Rows:
     def squared_norms(self) -> jax.Array:
         return jnp.sum(self.values**2, axis=(1, 2))
 
-    def total(self, weighted: jax.Array, _: jax.Array) -> jax.Array:
+    def total(self, weighted: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(weighted.reshape(-1, weighted.shape[2]), self.index.ravel(), self.count)
 
 
@@ -142,8 +146,8 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
 
 def _outer(left: jax.Array, right: jax.Array) -> Outer:
     left, right = left.ravel().astype(jnp.float32), right.ravel().astype(jnp.float32)
-    peak = jnp.abs(left).max()
-    return Outer(left / jnp.where(peak > 0, peak, 1), right * peak)
+    size = jnp.abs(left).sum()
+    return Outer(jnp.where(jnp.isfinite(size), left / jnp.where(size > 0, size, 1), 0), right * size)
 
 
 def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> Rows:

@@ -92,7 +92,8 @@ def _run_with_care(equation: Any, operands: list[Any], varies: list[bool]) -> tu
     results = _bind(equation, *operands)
     if name == "conv_general_dilated" and not all(varies):  # a shared kernel is batched like a product
         return results, []
-    return results, [jnp.isnan(x).any() for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
+    # A sum is NaN if any term is, and XLA adds several times as fast as it tests each term.
+    return results, [jnp.isnan(x.sum()) for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
 
 
 def _run_scan(equation: Any, operands: list[Any], varies: list[bool]) -> tuple[list[Any], list[Any]]:
@@ -137,6 +138,6 @@ def _shares_random_key(equation: Any) -> bool:
 def _bind(equation: Any, *operands: Any) -> list[Any]:
     with equation.ctx.manager:
         if equation.primitive.name == "conv_general_dilated" and jax.default_backend() == "cpu":
-            return [_convolutions.channels_last(*operands, **equation.params)]
+            return [_convolutions.convolve(*operands, **equation.params)]
         results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
     return list(results) if equation.primitive.multiple_results else [results]

@@ -55,7 +55,8 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
 
     `update` takes per-example gradients (a leading batch axis) or a `ClippedSum`, and returns float32 or
     wider. All its outputs together satisfy `gaussian.epsilon`. An example that is not finite counts as
-    zero, and an empty batch gives pure noise.
+    zero, and an empty batch gives pure noise. Prefer the `ClippedSum` of `clipped_grad`: under a bare
+    `jax.vmap(jax.grad(loss))`, one example's NaN can spoil the others' gradients, which voids the guarantee.
 
     It must come first in a chain and never be wrapped. Each `init` draws a new key. Use each state
     once: two steps from one state have the same noise, and so reveal the difference of their gradients.
@@ -139,7 +140,7 @@ def _total(grads: PyTree, shapes: Shapes, clip_norm: float) -> PyTree:
         if not rows or given != tuple(rows + shape for shape in shapes):
             raise ValueError(
                 f"expected per-example gradients, with a leading batch axis on the shapes {shapes}, got "
-                f"{given}; use dp_jax.clipped_grad or jax.vmap(jax.grad(loss)), and put this transform first"
+                f"{given}; use dp_jax.clipped_grad, and put this transform first"
             )
         total = _clipping.clip_and_sum(grads, clip_norm)
     if axes := _devices.varying_axes(total):

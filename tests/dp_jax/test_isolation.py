@@ -112,7 +112,7 @@ def test_an_example_changes_nothing_but_its_own_contribution(layers, dtype, micr
             np.testing.assert_array_equal(total(spoiled, mask=slots != odd), rest)
             assert np.linalg.norm(total(spoiled) - rest) < 1 + 1e-5
 
-            # Bit for bit, for one example at a time, since a sum's rounding depends on the order of its terms.
+            # Bit for bit, for one example at a time, since a sum's rounding depends on its terms' order.
             alone = total(batch, weights=slots == watched)
             for images in (spoiled, replaced(spoiled, also_odd, example)):
                 np.testing.assert_array_equal(total(images, weights=slots == watched), alone)

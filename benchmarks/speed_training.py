@@ -16,7 +16,7 @@ import speed_inputs as inputs
 from speed_timing import Runner
 
 
-def _loss(weights: dict[str, jax.Array], example: tuple[jax.Array, jax.Array]) -> jax.Array:
+def loss(weights: dict[str, jax.Array], example: tuple[jax.Array, jax.Array]) -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:
         return x @ weights[f"{name}_w"] + weights[f"{name}_b"]
 
@@ -58,14 +58,14 @@ def ours(model: str, microbatch: int | None) -> Runner:
     mechanism = dp_jax.Gaussian(
         clip_norm=inputs.CLIP_NORM, noise_multiplier=inputs.NOISE_MULTIPLIER, batch_size=inputs.TRAINING_BATCH
     )
-    gradient = dp_jax.clipped_grad(_loss, mechanism, microbatch_size=microbatch)
+    gradient = dp_jax.clipped_grad(loss, mechanism, microbatch_size=microbatch)
     return _training(model, gradient, dp_jax.private_mean(mechanism))
 
 
 def jax_privacy(model: str, microbatch: int | None) -> Runner:
     peer = importlib.import_module("jax_privacy")
     gradient = peer.clipped_grad(
-        _loss,
+        loss,
         l2_clip_norm=inputs.CLIP_NORM,
         normalize_by=inputs.TRAINING_BATCH,
         keep_batch_dim=False,
@@ -77,7 +77,7 @@ def jax_privacy(model: str, microbatch: int | None) -> Runner:
 
 def optax_contrib(model: str) -> Runner:
     noise = optax.contrib.differentially_private_aggregate(inputs.CLIP_NORM, inputs.NOISE_MULTIPLIER, key=0)
-    return _training(model, jax.vmap(jax.grad(_loss), (None, 0)), noise)
+    return _training(model, jax.vmap(jax.grad(loss), (None, 0)), noise)
 
 
 def noise(size: int, secure: bool) -> Runner:

@@ -1,3 +1,5 @@
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,3 +57,11 @@ def test_the_operations_credited_to_a_vit_are_those_of_its_program(benchmark):
         2 * e.outvars[0].aval.size * np.prod(sizes) for e, sizes in zip(products, summed, strict=True)
     )
     assert 0.99 * counted < adaptation._vit_flops(vit, 197) <= counted
+
+
+def test_an_earlier_revision_is_imported_from_its_own_folder_and_then_forgotten(benchmark, tmp_path):
+    (tmp_path / "dp_jax.py").write_text("AGE = 'old'")
+    ours = importlib.import_module("dp_jax")
+    with benchmark("speed_revision").imports_from(tmp_path):
+        assert importlib.import_module("dp_jax").AGE == "old"
+    assert importlib.import_module("dp_jax") is ours

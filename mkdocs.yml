@@ -28,6 +28,7 @@ nav:
       - Output files: formats.md
       - Limits and faults: limits.md
       - Python API: api.md
+      - Upgrading: upgrading.md
   - Benchmarks:
       - Adaptation: adaptation-benchmarks.md
       - Releases: nvdp-benchmarks.md

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import accounting
-from _dp_io import privacy, terminal
-from accounting import _ledger_state
+from _dp_io import privacy_record, terminal
+from accounting._ledger import summary
 
 app = terminal.new_app("Convert between Gaussian noise and epsilon, read a ledger, and explain a guarantee.")
 
@@ -156,7 +156,7 @@ def ledger_command(
             raise ValueError("a budget is the same for every record; leave out --id to change it")
         accounting.set_budget(file, budget=set_budget, delta=set_delta)
     state = accounting.ledger_state(file, record=record)
-    terminal.report(state, _ledger_state.described(state, record), as_json=as_json)
+    terminal.report(state, summary.described(state, record), as_json=as_json)
 
 
 @app.command("explain")
@@ -165,7 +165,7 @@ def explain_command(
     as_json: terminal.JsonFlag = False,
 ) -> None:
     """An output's guarantee as one plain page."""
-    page, (record, _) = accounting.explain(path), privacy.find(path)
+    page, (record, _) = accounting.explain(path), privacy_record.find(path)
     terminal.report({"statement": page, "privacy": record.to_dict()}, page, as_json=as_json)
 
 

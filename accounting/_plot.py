@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from _dp_io import figures
-from accounting._composition import composed_epsilon
-from accounting._events import GaussianSums, PoissonSteps
+from accounting._epsilon.composition import composed_epsilon
+from accounting._epsilon.events import GaussianSums, PoissonSteps
 
 _POINTS = 16
 

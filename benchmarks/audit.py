@@ -15,7 +15,7 @@ import dp_jax
 import tta_jax
 from _dp_io import terminal
 
-import tables
+from harness import tables
 
 DELTA, ROWS = 1e-6, 8
 FAULTS = (

@@ -12,8 +12,8 @@ import typer
 import dp_jax
 from _dp_io import extras, terminal
 
-import fashion
-import tables
+from harness import tables
+from sources import fashion_mnist
 
 DELTA, BATCH_SIZE, CLIP_NORM, RATE, MOMENTUM, HIDDEN = 1e-5, 600, 1.0, 0.2, 0.9, 48
 
@@ -92,14 +92,16 @@ def opacus(params: Any, data: Data, epsilon: float, epochs: int) -> tuple[Any, f
 
 @app.command()
 def main(
-    folder: Annotated[Path, typer.Argument(help="Fashion-MNIST's four files.")] = fashion.DEBIAN_FOLDER,
+    folder: Annotated[Path, typer.Argument(help="Fashion-MNIST's four files.")] = fashion_mnist.DEBIAN_FOLDER,
     epsilon: float = 3.0,
     epochs: Annotated[int, typer.Option(min=1)] = 4,
     runs: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     (images, labels), (test_images, test_labels) = (
         (2 * images.reshape(-1, 784) - 1, labels)
-        for images, labels in (fashion.load(folder, part) for part in ("official train", "official test"))
+        for images, labels in (
+            fashion_mnist.load(folder, part) for part in ("official train", "official test")
+        )
     )
     table: dict[str, dict[str, tables.Cell | str]] = {}
     for name, train in {"dp-jax": ours, "Opacus": opacus}.items():

@@ -20,13 +20,11 @@ import typer
 
 import nvdp_jax
 from _dp_io import terminal
-from nvdp_jax import _rows, _table
+from _dp_io.tables import reading
+from nvdp_jax._columns import input_columns
 
-import choices
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import choices, nvdp_runs, result_cache, tables
+from sources import glue
 
 CLEAN = "clean embeddings"
 _COMMON_WORDS, _VOCABULARY, _GUESSES = 50, 1000, 10
@@ -95,7 +93,7 @@ def share(model: nvdp_jax.Model, rows: glue.Rows, clean: bool) -> View:
             return np.asarray(z), np.ones(z.shape[:2], bool)
         return np.dstack([z, np.maximum(log_pi, -20) / 4]), np.isfinite(log_pi)
     encoder = model._encoder
-    items = _rows.prepare(_table.read(rows), encoder, model._columns)
+    items = input_columns.prepare(reading.read(rows), encoder, model._columns)
     states = np.zeros((len(rows), encoder.max_tokens, encoder.width), np.float32)
     for batch in encoder.encode(items, model._layers):
         states[batch.rows, : batch.mask.shape[1]] = batch.states[: len(batch.rows)]
@@ -127,7 +125,8 @@ def publish(
     title: str, names: Sequence[str], run: Callable[[str], dict[str, list[float]]], key: object, plot: Path
 ) -> None:
     table = {
-        name: resuming.remembered(plot.parent, (key, name), functools.partial(run, name)) for name in names
+        name: result_cache.remembered(plot.parent, (key, name), functools.partial(run, name))
+        for name in names
     }
     tables.publish(title, table, plot, unit="%", baseline=0)
 
@@ -216,7 +215,7 @@ def speakers(
     out: nvdp_runs.Out = nvdp_runs.RUNS,
 ) -> None:
     """Name the speaker of a clip that was shared for its digit."""
-    table = _table.read(manifest)
+    table = reading.read(manifest)
     rows = [{**row, "path": table.folder / row["path"]} for row in table.rows]
     known, scored = ([row for row in rows if row["split"] == split] for split in ("train", "test"))
     names = sorted({row["speaker"] for row in rows})

@@ -12,16 +12,14 @@ import typer
 
 import nvdp_jax
 from _dp_io import terminal
-from nvdp_jax import _labels, _rows, _table
-from nvdp_jax._label_noise import LabelNoise
+from _dp_io.tables import reading
+from nvdp_jax._columns import input_columns, label_columns
+from nvdp_jax._privacy.randomised_response import LabelNoise
 from nvdp_jax._tasks import Classes
 from nvdp_jax.encoders._encoder import Encoder
 
-import choices
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import choices, nvdp_runs, result_cache, tables
+from sources import glue
 
 EPSILONS = (1.0, 2.0, 4.0, 8.0, 16.0)
 RAW, RESPONSE = "noise on the raw embedding", "randomised response on a local prediction"
@@ -44,7 +42,7 @@ class Study:
 
     def labels(self, rows: glue.Rows) -> list[Any]:
         model = self.noiseless
-        return _labels.read(_table.read(rows), str(model.label_column), model.receiver._task)
+        return label_columns.read(reading.read(rows), str(model.label_column), model.receiver._task)
 
     def score(self, outputs: np.ndarray) -> float:
         metrics = self.noiseless.receiver._task.metrics(self.labels(self.split.scored), outputs)
@@ -79,8 +77,8 @@ class Study:
     def embeddings(self, rows: glue.Rows) -> np.ndarray:
         """Each row's mean state; zero for an unusable row."""
         model = self.noiseless
-        items = _rows.prepare(_table.read(rows), model._encoder, model.text_columns)
-        states = _rows.states(model._encoder, [item for item in items if item], model._layers)
+        items = input_columns.prepare(reading.read(rows), model._encoder, model.text_columns)
+        states = input_columns.states(model._encoder, [item for item in items if item], model._layers)
         means = np.zeros((len(items), model._encoder.width), np.float32)
         means[[item is not None for item in items]] = [
             row.values.mean(axis=0, dtype=np.float32) for row in states
@@ -129,7 +127,7 @@ def main(
 
         def cell(run: Callable[..., tables.Summary], *arguments: Any, study: Study = study) -> tables.Summary:
             key = (encoder, study.split.name, tuning, run.__name__, arguments)
-            return tables.Summary(*resuming.remembered(out, key, functools.partial(run, *arguments)))
+            return tables.Summary(*result_cache.remembered(out, key, functools.partial(run, *arguments)))
 
         table = {
             name: {f"eps {value:g}": cell(study.private, name, value) for value in epsilon or EPSILONS}

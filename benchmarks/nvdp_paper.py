@@ -9,11 +9,8 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
-import choices
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import choices, nvdp_runs, result_cache, tables
+from sources import glue
 
 app = terminal.new_app(__doc__)
 
@@ -64,7 +61,7 @@ def main(
         for name in choices.chosen(variant, [*variants], [*variants][:3]):
             options = variants[name] | {"freeze": freeze, "epochs": epochs}
             key = (encoder, split.name, options, draws)
-            result = resuming.remembered(out, key, functools.partial(run, split, options))
+            result = result_cache.remembered(out, key, functools.partial(run, split, options))
             table[f"{task}, {name}"] = columns(result)
             scores[task] = scores.get(task, {}) | {name: nvdp_runs.percent(result)}
     title = f"{Path(encoder).name}, {'frozen' if freeze else 'fine-tuned'}"

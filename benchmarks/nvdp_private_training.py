@@ -8,10 +8,8 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import nvdp_runs, result_cache, tables
+from sources import glue
 
 DECLARED: dict[str, dict[str, Any]] = {
     "SST-2": {"classes": ["0", "1"], "text_columns": ["sentence"], "label_column": "label"},
@@ -46,7 +44,7 @@ def main(
         split = glue.load(source, task, limit=limit, held_out=held_out)
         for value in epsilon or (1.0, 8.0):
             options = declared | {"train_epsilon": value}
-            result = resuming.remembered(
+            result = result_cache.remembered(
                 out, (encoder, split.name, options), functools.partial(run, split, options)
             )
             table.setdefault(f"training epsilon {value:g}", {})[task] = nvdp_runs.percent(result)

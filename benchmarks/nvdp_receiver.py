@@ -9,10 +9,8 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import nvdp_runs, result_cache, tables
+from sources import glue
 
 RELEASED = 4000
 
@@ -66,7 +64,7 @@ def main(
             if task in other or "other" not in name:
                 key = ("receiver", encoder, split.name, epsilon, name)
                 table[name][task] = nvdp_runs.percent(
-                    resuming.remembered(out, key, functools.partial(run, task))
+                    result_cache.remembered(out, key, functools.partial(run, task))
                 )
     title = f"A receiver's own head, at epsilon {epsilon:g}"
     tables.publish(title, table, out / "receiver.png", unit="accuracy or Pearson, %", baseline=0)

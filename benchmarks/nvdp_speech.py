@@ -15,11 +15,8 @@ import typer
 import nvdp_jax
 from _dp_io import terminal
 
-import choices
-import glue
-import nvdp_runs
-import resuming
-import tables
+from harness import choices, nvdp_runs, result_cache, tables
+from sources import glue
 
 DEBIAN_FOLDER = Path("/usr/share/asterisk/sounds")
 NOT_SPEECH = re.compile(r"silence/|beep|2tone|tt-monkeys$|confbridge-(join|leave)$")
@@ -73,7 +70,7 @@ def main(
     for name in choices.chosen(variant, [*variants], [*variants][:4]):
         for column, rows in sets.items():
             key = ("languages", encoder, [*map(len, rows)], frames, variants[name])
-            result = resuming.remembered(out, key, functools.partial(run, rows, variants[name]))
+            result = result_cache.remembered(out, key, functools.partial(run, rows, variants[name]))
             table.setdefault(name, {})[column] = nvdp_runs.percent(result, "macro_f1")
             # The papers' model also reads the clean states, which no receiver has.
             table[name][f"{column}: accuracy from the release alone"] = tables.Summary(

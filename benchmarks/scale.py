@@ -14,7 +14,7 @@ from PIL import Image
 
 from _dp_io import terminal
 
-import tables
+from harness import tables
 
 app = terminal.new_app(__doc__)
 

@@ -10,17 +10,15 @@ import typer
 
 from _dp_io import files, terminal
 
-import choices
-import resuming
-import speed_races
-import speed_timing
-from speed_races import Race, Target
+from harness import choices, result_cache
+from races import definitions, timing
+from races.definitions import Race, Target
 
 app = terminal.new_app(__doc__)
 
 
 def run(race: Race, rounds: int) -> dict[str, Any]:
-    measured = speed_timing.measure(race.contestants, rounds=rounds * race.timed, tolerance=race.tolerance)
+    measured = timing.measure(race.contestants, rounds=rounds * race.timed, tolerance=race.tolerance)
     rows: list[dict[str, Any]] = [
         {
             "team": contestant.team,
@@ -31,7 +29,7 @@ def run(race: Race, rounds: int) -> dict[str, Any]:
         }
         for contestant, found in zip(race.contestants, measured, strict=True)
     ]
-    rates = [row["flops"] / row["seconds"] for row in rows if row["team"] == speed_races.PRODUCTS]
+    rates = [row["flops"] / row["seconds"] for row in rows if row["team"] == definitions.PRODUCTS]
     for row in rows:
         flops = row.pop("flops")
         row["share_of_product_rate"] = flops / row["seconds"] / max(rates) if flops and rates else None
@@ -61,7 +59,7 @@ def text(race: dict[str, Any]) -> str:
             ", ".join(filter(None, (row["team"], row["setting"]))),
             "{} ({} to {})".format(*ms) if ms else "",
             f"{row['compile']:.1f}",
-            f"{row['memory'] / speed_races.GB:.2f}",
+            f"{row['memory'] / definitions.GB:.2f}",
             f"{share:.0%}" if (share := row["share_of_product_rate"]) else "",
             f"{row['disagreement']:.1g}" if row["disagreement"] else "",
         ]
@@ -78,7 +76,7 @@ def text(race: dict[str, Any]) -> str:
 
 @app.command()
 def main(
-    race: Annotated[list[str] | None, typer.Option(help=f"{', '.join(speed_races.RACES)}; or all.")] = None,
+    race: Annotated[list[str] | None, typer.Option(help=f"{', '.join(definitions.RACES)}; or all.")] = None,
     glue: Annotated[Path | None, typer.Option(help="A folder with SST-2/train.tsv.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
     vit: Annotated[str, typer.Option(help="A ViT for 224-pixel images.")] = "google/vit-base-patch16-224",
@@ -87,20 +85,20 @@ def main(
     out: Annotated[Path | None, typer.Option(help="Keeps finished races, and skips them next time.")] = None,
     as_json: terminal.JsonFlag = False,
 ) -> None:
-    names, results = choices.chosen(race, [*speed_races.RACES]), []
+    names, results = choices.chosen(race, [*definitions.RACES]), []
     if glue is None and {"release", "starts"} & {*names}:
         raise ValueError("the races `release` and `starts` need --glue")
     with tempfile.TemporaryDirectory() as scratch:
-        options = speed_races.Options(vit, batch, peer_microbatch, glue, Path(scratch))
+        options = definitions.Options(vit, batch, peer_microbatch, glue, Path(scratch))
         for name in names:
-            for each in speed_races.RACES[name](options):
-                key = (each.title, vit, peer_microbatch, rounds, speed_timing.device())
+            for each in definitions.RACES[name](options):
+                key = (each.title, vit, peer_microbatch, rounds, timing.device())
                 measure = functools.partial(run, each, rounds)
-                results.append(resuming.remembered(out, key, measure) if out else measure())
+                results.append(result_cache.remembered(out, key, measure) if out else measure())
                 if not as_json:
                     print(text(results[-1]), flush=True)
     if as_json:
-        print(files.to_json({"device": speed_timing.device()[1], "races": results}))
+        print(files.to_json({"device": timing.device()[1], "races": results}))
 
 
 if __name__ == "__main__":

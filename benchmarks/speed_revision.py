@@ -24,10 +24,8 @@ import typer
 
 from _dp_io import terminal
 
-import choices
-import speed_inputs
-import speed_training
-import tables
+from harness import choices, tables
+from races import inputs, training_steps
 
 CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ("_dp_", "accounting", "dp_jax", "tta_jax")  # the prefixes of the modules to swap
@@ -50,7 +48,7 @@ class ConvNet(nn.Module):
 def _training_job(model: str) -> tuple[Callable[..., jax.Array], Any, Any]:
     """One example's loss, the parameters, and a batch."""
     if model in ("MLP", "transformer"):
-        return speed_training.loss, speed_inputs.training_weights(model), speed_inputs.training_batch(model)
+        return training_steps.loss, inputs.training_weights(model), inputs.training_batch(model)
     network, random = (
         ConvNet({"CNN": 1, "grouped CNN": 4, "depthwise CNN": 32}[model]),
         np.random.default_rng(0),
@@ -71,7 +69,7 @@ def _compiled(fn: Callable[..., Any], *arguments: Any) -> Step:
 
 
 def _training_step(gradient: Callable[..., Any], noise: Any, params: Any, batch: Any) -> Step:
-    tx = optax.chain(noise, optax.sgd(speed_inputs.LEARNING_RATE))
+    tx = optax.chain(noise, optax.sgd(inputs.LEARNING_RATE))
 
     def step(params: Any, state: Any, batch: Any) -> Any:
         updates, state = tx.update(gradient(params, batch), state)
@@ -106,7 +104,7 @@ def adaptation(model: str, microbatch_size: int | None) -> Step:
     tta_jax = importlib.import_module("tta_jax")
     if model == "ViT-B":
         classifier = tta_jax.load_classifier("google/vit-base-patch16-224")
-        apply, params, images = classifier.apply, classifier.params, speed_inputs.images(4)
+        apply, params, images = classifier.apply, classifier.params, inputs.images(4)
     else:
         _, params, (images, _) = _training_job(model)
         apply = ConvNet(32 if model == "depthwise CNN" else 1).apply

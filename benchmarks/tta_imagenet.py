@@ -12,14 +12,13 @@ import typer
 
 import tta_jax
 from _dp_io import terminal
-from tta_jax import _class_folders, _images
-from tta_jax._settings import public_fisher
+from tta_jax._commands.adapt_options import public_fisher
+from tta_jax._images import batching, class_folders
 from tta_jax.models._classifier import Classifier
 
-import choices
-import imagenet
-import tables
-from tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
+from harness import choices, tables
+from harness.tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
+from sources import imagenet
 
 PAPERS_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
 FORMS = ("original", "clip-only", "20", "15", "10", "5", "1")
@@ -78,7 +77,7 @@ def segment(
 
 def rendition_classes(data: imagenet.Labelled, wnids: Path | None) -> list[int]:
     if wnids is not None:
-        return sorted(map(_class_folders.imagenet_wnids().index, wnids.read_text().split()))
+        return sorted(map(class_folders.imagenet_wnids().index, wnids.read_text().split()))
     classes = sorted({data.read(i)[1] for i in range(data.size)})
     if len(classes) != 200:
         raise ValueError(f"these images have {len(classes)} classes; list ImageNet-R's 200 in a --wnids file")
@@ -133,7 +132,7 @@ def main(
         len(classes),
         out / hashlib.sha256(identity.encode()).hexdigest()[:12],
         lambda setting: fisher() if (setting.method, setting.form) == ("eata", "original") else None,
-        _images.microbatch_size(classifier),
+        batching.microbatch_size(classifier),
     )
     streams = [
         [segment(name, data[name], classifier, seed, limit) for name in shifts] for seed in range(seeds)

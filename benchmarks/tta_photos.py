@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import files, terminal
-from tta_jax import _class_folders, _evaluation, _images
+from tta_jax._commands import evaluating
+from tta_jax._images import batching, class_folders
 
 app = terminal.new_app(__doc__)
 
@@ -17,7 +18,7 @@ def corrupt(photos: Path, out: Path) -> None:
     """Copy a folder with ImageNet-C's severity-5 Gaussian noise: deviation 0.38, then JPEG at quality 85."""
     rng = np.random.default_rng(0)
     with files.staged(out) as draft:
-        for path in terminal.progress(_images.find(photos), "Corrupting"):
+        for path in terminal.progress(batching.find(photos), "Corrupting"):
             pixels = np.asarray(Image.open(path).convert("RGB")) / 255
             noisy = np.clip(pixels + rng.normal(scale=0.38, size=pixels.shape), 0, 1)
             target = draft / path.relative_to(photos)
@@ -31,13 +32,13 @@ def score(online: Path, unadapted: Path) -> None:
     adapted, source = _correct(online), _correct(unadapted)
     half = list(adapted)[len(adapted) // 2 :]
     after, before = (np.array([run[path] for path in half]) for run in (adapted, source))
-    low, high = _evaluation.gain(after, before).interval
+    low, high = evaluating.gain(after, before).interval
     print(f"{len(half)} images: {before.mean():.1%} unadapted, {after.mean():.1%} online")
     print(f"95% interval of the gain: {100 * low:.1f} to {100 * high:.1f} points")
 
 
 def _correct(predictions: Path) -> dict[str, bool]:
-    index = {wnid: str(i) for i, wnid in enumerate(_class_folders.imagenet_wnids())}
+    index = {wnid: str(i) for i, wnid in enumerate(class_folders.imagenet_wnids())}
     with predictions.open(encoding="utf-8", newline="") as file:
         return {
             row["path"]: row["class_index"] == index[row["path"].split("/")[0]]

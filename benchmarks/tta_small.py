@@ -12,11 +12,11 @@ import typer
 import accounting
 import tta_jax
 from _dp_io import terminal
-from tta_jax._settings import METHODS
+from tta_jax._commands.adapt_options import METHODS
 
-import fashion
-import tables
-from tta_runs import ABLATIONS, ADDITIONS, BATCH, Runner, Segment, Setting, percent
+from harness import tables
+from harness.tta_runs import ABLATIONS, ADDITIONS, BATCH, Runner, Segment, Setting, percent
+from sources import fashion_mnist
 
 LENGTH = 3200
 SEEDS = (0, 1, 2)
@@ -32,14 +32,14 @@ app = terminal.new_app(__doc__)
 class Study:
     def __init__(self, model: str, data: Path, out: Path) -> None:
         self.model, self.data, self.out = model, data, out
-        params = fashion.trained(model, data, out)
+        params = fashion_mnist.trained(model, data, out)
 
         def apply(params: Any, images: Any) -> Any:
-            return fashion.MODELS[model].apply({"params": params}, images)
+            return fashion_mnist.MODELS[model].apply({"params": params}, images)
 
         @functools.cache
         def fisher() -> Any:
-            public = fashion.as_input(fashion.load(data, "train")[0][:2048])
+            public = fashion_mnist.as_input(fashion_mnist.load(data, "train")[0][:2048])
             return tta_jax.fisher_information(apply, params, public.reshape(-1, BATCH, 28, 28, 1))
 
         self.runner = Runner(
@@ -52,23 +52,23 @@ class Study:
         """Images under one shift. No two scored shifts share images. `prior` draws uneven classes."""
 
         def batches() -> Any:
-            images, labels = fashion.load(self.data, part)
-            names, rng = [*fashion.SHIFTS[part], "clean"], np.random.default_rng(seed)
+            images, labels = fashion_mnist.load(self.data, part)
+            names, rng = [*fashion_mnist.SHIFTS[part], "clean"], np.random.default_rng(seed)
             rows = np.roll(rng.permutation(len(labels)), LENGTH * names.index(shift))[:size]
             if prior is not None:
                 chances = np.asarray(prior, float)[labels]
                 rows = rng.permutation(
                     rng.choice(len(labels), size, replace=False, p=chances / chances.sum())
                 )
-            shifted = fashion.as_input(
-                images[rows] if shift == "clean" else fashion.SHIFTS[part][shift](images[rows], rng)
+            shifted = fashion_mnist.as_input(
+                images[rows] if shift == "clean" else fashion_mnist.SHIFTS[part][shift](images[rows], rng)
             )
             return ((shifted[i : i + BATCH], labels[rows[i : i + BATCH]]) for i in range(0, size, BATCH))
 
         return Segment(f"{part}/{shift}/{seed}/{prior}", size, batches)
 
     def shifts(self, seed: int) -> list[Segment]:
-        return [self.segment("score", shift, seed) for shift in fashion.SHIFTS["score"]]
+        return [self.segment("score", shift, seed) for shift in fashion_mnist.SHIFTS["score"]]
 
     def three_classes(self, seed: int) -> Segment:
         return self.segment(
@@ -126,7 +126,8 @@ def default_table(study: Study) -> None:
         setting, shifts = Setting(method, epsilon=float(epsilon)), study.shifts(seed)
         clean = study.segment("score", "clean", seed)
         gains = {
-            name: study.gain(setting, [s]) for name, s in zip(fashion.SHIFTS["score"], shifts, strict=True)
+            name: study.gain(setting, [s])
+            for name, s in zip(fashion_mnist.SHIFTS["score"], shifts, strict=True)
         }
         tail = np.random.default_rng(seed).permutation(1 / np.arange(1, 11)).tolist()
         gains |= {
@@ -203,7 +204,7 @@ def main(
     method: Annotated[list[str] | None, typer.Option(help="The published methods to run; or all.")] = None,
     data: Annotated[
         Path, typer.Option(help="The folder of Fashion-MNIST's four files.")
-    ] = fashion.DEBIAN_FOLDER,
+    ] = fashion_mnist.DEBIAN_FOLDER,
     out: Annotated[Path, typer.Option(help="For models, finished runs and plots.")] = Path("runs/tta_small"),
 ) -> None:
     makers = {
@@ -215,7 +216,7 @@ def main(
         "recentring": recentring_table,
     }
     if (
-        unknown := ({model} - {*fashion.MODELS})
+        unknown := ({model} - {*fashion_mnist.MODELS})
         | ({*(table or ())} - {*makers})
         | ({*(method or ())} - {*METHODS})
     ):

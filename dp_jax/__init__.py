@@ -1,15 +1,15 @@
 """Per-example clipping and secret Gaussian noise, as optax transforms; a training plan; an audit."""
 
-from dp_jax import _backends
-from dp_jax._audit import Audit, audit, audit_record
-from dp_jax._clipping import ClippedSum
-from dp_jax._draws import Batch
-from dp_jax._gradients import clipped_grad
-from dp_jax._mechanisms import ClipOnly, Gaussian
-from dp_jax._placement import replicate
-from dp_jax._plan import Plan
-from dp_jax._secrets import reseed, without_secrets
-from dp_jax._transforms import clipped_mean, private_mean
+from dp_jax._audit.audit import Audit, audit, audit_record
+from dp_jax._gradients.clipped_grad import clipped_grad
+from dp_jax._gradients.clipping import ClippedSum
+from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
+from dp_jax._mechanism.secret_state import reseed, without_secrets
+from dp_jax._mechanism.transforms import clipped_mean, private_mean
+from dp_jax._plan.padded_batch import Batch
+from dp_jax._plan.plan import Plan
+from dp_jax._sharding import backends
+from dp_jax._sharding.replicas import replicate
 
 __all__ = [
     "Audit",
@@ -28,4 +28,4 @@ __all__ = [
     "without_secrets",
 ]
 
-_backends.keep_cpu()
+backends.keep_cpu()

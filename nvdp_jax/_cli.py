@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from _dp_io import files, ledger_flags, privacy, terminal
-from dp_jax import _compilation
-from nvdp_jax import Model, Receiver, Release, _report, _table, fit, train
+from _dp_io import files, ledger_flags, privacy_record, terminal
+from _dp_io.tables import reading
+from _dp_nn import compile_cache
+from nvdp_jax import Model, Receiver, Release, _cli_output, fit, train
 
 app = terminal.new_app(
     "Share texts or speech as noisy vectors, with local differential privacy for each row."
@@ -88,7 +89,7 @@ def train_command(
 ) -> None:
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
     files.require_new(out)
-    table = _table.read(data, quoting=quoting)
+    table = reading.read(data, quoting=quoting)
     model = train(
         table,
         encoder=encoder,
@@ -125,7 +126,7 @@ def train_command(
         terminal.warn(_TRAINING_IS_OPEN)
     terminal.report(
         {"out": str(out), "records": len(table.rows), "privacy": model.privacy.to_dict()},
-        f"Wrote {out}: from {len(table.rows)} rows of {_report.model(model)}",
+        f"Wrote {out}: from {len(table.rows)} rows of {_cli_output.model(model)}",
         as_json=as_json,
     )
 
@@ -158,7 +159,7 @@ def release_command(
 ) -> None:
     """Turn texts or clips into noisy vectors. Columns default to those of training."""
     files.require_new(out)
-    privacy.require_apart(out, ledger)
+    privacy_record.require_apart(out, ledger)
     release = Model.load(model).release(
         data,
         text_columns=text_columns,
@@ -180,7 +181,7 @@ def release_command(
     release.save(out)
     terminal.report(
         {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
-        f"Wrote {len(release)} rows to {out}.\n{_report.guarantee(release.privacy)}",
+        f"Wrote {len(release)} rows to {out}.\n{_cli_output.guarantee(release.privacy)}",
         as_json=as_json,
     )
 
@@ -197,7 +198,7 @@ def predict_command(
     """Predict from a release. This needs no texts and no encoder."""
     files.require_new(predictions)
     release = Release.load(file)
-    files.write_csv(predictions, *_report.predictions(Receiver.load(model), release))
+    files.write_csv(predictions, *_cli_output.predictions(Receiver.load(model), release))
     terminal.report(
         {"predictions": str(predictions), "records": len(release)},
         f"Wrote {len(release)} predictions to {predictions}.",
@@ -228,7 +229,7 @@ def fit_command(
     terminal.report(
         {"out": str(out), "records": len(release), "privacy": record.to_dict()},
         f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.\n"
-        f"The release: {_report.guarantee(record)}",
+        f"The release: {_cli_output.guarantee(record)}",
         as_json=as_json,
     )
 
@@ -261,9 +262,9 @@ def evaluate_command(
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
-    terminal.report(_report.evaluation_json(found), _report.evaluation(found), as_json=as_json)
+    terminal.report(_cli_output.evaluation_json(found), _cli_output.evaluation(found), as_json=as_json)
 
 
 def main() -> None:
-    _compilation.remember()
+    compile_cache.remember()
     terminal.run(app)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from accounting import _checks
+from _dp_io import checks
 from nvdp_jax import _metrics, _stored
 
 Loss = Callable[[Any, Any], jax.Array]  # outputs and goals to one loss a row
@@ -116,6 +116,6 @@ def from_dict(stored: Mapping[str, Any]) -> Task:
         return Classes(_stored.texts(stored, "labels"))
     if stored["task"] != Scores.name:
         raise ValueError(f"unknown task {stored['task']!r}")
-    low, high, centre = (_checks.number(key, stored[key]) for key in ("low", "high", "centre"))
-    _checks.positive("high less low", high - low)
-    return Scores(low, high, centre, _checks.positive("scale", stored["scale"]))
+    low, high, centre = (checks.number(key, stored[key]) for key in ("low", "high", "centre"))
+    checks.positive("high less low", high - low)
+    return Scores(low, high, centre, checks.positive("scale", stored["scale"]))

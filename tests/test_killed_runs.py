@@ -15,7 +15,8 @@ from safetensors.numpy import load_file
 import accounting
 import nvdp_jax._cli
 import tta_jax._cli
-from _dp_io import ledger, terminal
+from _dp_io import terminal
+from accounting._ledger import store
 
 TESTS = Path(__file__).parent
 GOLDEN, NVDP = TESTS / "tta_jax" / "golden", TESTS / "nvdp_jax" / "data"
@@ -42,9 +43,9 @@ def run_until_killed(command, point):
         if event in ("os.rename", "os.link") and Path(paths[1]).absolute() == Path("out").absolute():
             kill()
 
-    commit = ledger.Book.commit
+    commit = store.Book.commit
     if point == POINTS[0]:
-        ledger.Book.commit = lambda book: kill() if book.runs() else commit(book)
+        store.Book.commit = lambda book: kill() if book.runs() else commit(book)
     elif point == POINTS[1]:
         sys.addaudithook(kill_on_rename)
     terminal.report, sys.argv = kill, ["command", *arguments(command)]

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import dp_jax
 import nvdp_jax
 import tta_jax
-from tta_jax._settings import Settings
+from tta_jax._commands.adapt_options import Settings
 from tta_jax.models import _precision
 
 ENCODER = Path(__file__).parent / "nvdp_jax" / "data" / "bert"

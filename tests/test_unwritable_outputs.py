@@ -11,7 +11,7 @@ import accounting._cli
 import nvdp_jax._cli
 import tta_jax._cli
 from _dp_io import drafts, files
-from tta_jax._stream import Stream
+from tta_jax._commands.adapt_loop import Stream
 
 GOLDEN = Path(__file__).parent / "tta_jax" / "golden"
 MAINS = {"dp-account": accounting._cli.main, "dp-tta": tta_jax._cli.main, "nvdp": nvdp_jax._cli.main}

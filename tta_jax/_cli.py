@@ -7,11 +7,11 @@ import typer
 
 import tta_jax
 from _dp_io import files, ledger_flags, terminal
-from _dp_io.privacy import PrivacyRecord
-from dp_jax import _compilation
-from tta_jax import _predictions
-from tta_jax._evaluation import Estimate
-from tta_jax._settings import METHODS
+from _dp_io.privacy_record import PrivacyRecord
+from _dp_nn import compile_cache
+from tta_jax._commands import predicting
+from tta_jax._commands.adapt_options import METHODS
+from tta_jax._commands.evaluating import Estimate
 
 app = terminal.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
 
@@ -120,7 +120,7 @@ def predict(
     """Classify a folder without adapting."""
     files.require_new(predictions)
     rows = tta_jax.predict_folder(images, model=model, precision=precision)
-    _predictions.write(predictions, rows)
+    predicting.write(predictions, rows)
     terminal.report(
         {"predictions": str(predictions), "records": len(rows)},
         f"Wrote {len(rows)} predictions to {predictions}. They are not private.",
@@ -156,5 +156,5 @@ def _line(name: str, estimate: Estimate) -> str:
 
 
 def main() -> None:
-    _compilation.remember()
+    compile_cache.remember()
     terminal.run(app)

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from _dp_io import checkpoints, files
-from accounting import _checks
+from _dp_io import checkpoints, checks, files
 from nvdp_jax.encoders._transformer import Network
 
 CONFIG = "config.json"
@@ -123,11 +122,11 @@ def _setting(field: dataclasses.Field[Any], stored: Mapping[str, Any]) -> Any:
     name = field.name
     value = stored.get(name, None if field.default is dataclasses.MISSING else field.default)
     if field.type is int:
-        return _checks.integer(name, value, least=0 if name.endswith("_id") else 1)
+        return checks.integer(name, value, least=0 if name.endswith("_id") else 1)
     if field.type is float:
-        return _checks.positive(name, value)
+        return checks.positive(name, value)
     if field.type == tuple[int, ...] and isinstance(value, list) and value:
-        return tuple(_checks.integer(name, entry) for entry in value)
+        return tuple(checks.integer(name, entry) for entry in value)
     if type(value) is not field.type:
         raise ValueError(f"{name} cannot be {value!r}")
     return value

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from _dp_io import terminal
-from dp_jax._local_devices import LocalDevices
+from _dp_nn.local_devices import LocalDevices
 from nvdp_jax.encoders._checkpoint import Layout
 from nvdp_jax.encoders._inputs import Inputs, Item
 from nvdp_jax.encoders._isolation import isolated_states

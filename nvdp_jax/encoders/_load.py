@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from _dp_io import checkpoints, files
-from accounting import _checks
-from nvdp_jax.encoders import _clips, _tokenizer, _tokenizer_files
-from nvdp_jax.encoders._bert import Bert
-from nvdp_jax.encoders._bert_checkpoint import BERT, ROBERTA
+from _dp_io import checkpoints, checks, files
 from nvdp_jax.encoders._checkpoint import CONFIG
 from nvdp_jax.encoders._encoder import Encoder, Reader
-from nvdp_jax.encoders._wav2vec2 import Wav2Vec2
-from nvdp_jax.encoders._wav2vec2_checkpoint import WAV2VEC2
+from nvdp_jax.encoders._speech import clip_reader
+from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
+from nvdp_jax.encoders._speech.wav2vec2_checkpoint import WAV2VEC2
+from nvdp_jax.encoders._text import tokenizer_files, tokenizing
+from nvdp_jax.encoders._text.bert import Bert
+from nvdp_jax.encoders._text.bert_checkpoint import BERT, ROBERTA
 
 _LAYOUTS = (BERT, ROBERTA, WAV2VEC2)
 
@@ -32,7 +32,7 @@ def load(
         trained: Whether this is the copy in a model's folder, which must tokenise as it did in training.
     """
     if max_tokens is not None:
-        max_tokens = _checks.integer("max_tokens", max_tokens)
+        max_tokens = checks.integer("max_tokens", max_tokens)
     stored = files.read_json(checkpoints.locate(id_or_dir, [CONFIG]) / CONFIG)
     kind = stored.get("model_type")
     if (layout := next((layout for layout in _LAYOUTS if layout.model_type == kind), None)) is None:
@@ -42,19 +42,19 @@ def load(
     # The weights come last, so that a refusal does not wait for their download.
     reader: Reader
     if isinstance(network, Wav2Vec2):
-        reader = _clips.ClipReader(
-            checkpoints.locate(id_or_dir, _clips.FILES), network, max_tokens=max_tokens or default_at_most
+        reader = clip_reader.ClipReader(
+            checkpoints.locate(id_or_dir, clip_reader.FILES),
+            network,
+            max_tokens=max_tokens or default_at_most,
         )
     else:
         assert isinstance(network, Bert)
-        folder = checkpoints.locate(id_or_dir, _tokenizer_files.FILES)
+        folder = checkpoints.locate(id_or_dir, tokenizer_files.FILES)
         source = (
-            _tokenizer_files.read_saved(folder)
-            if trained
-            else _tokenizer_files.read_checkpoint(folder, stored)
+            tokenizer_files.read_saved(folder) if trained else tokenizer_files.read_checkpoint(folder, stored)
         )
         default = min(filter(None, (source.usual_length, default_at_most)), default=None)
-        reader = _tokenizer.Tokenizer(source, network, max_tokens=max_tokens or default)
+        reader = tokenizing.Tokenizer(source, network, max_tokens=max_tokens or default)
     params = layout.read_params(checkpoints.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
     audio = isinstance(network, Wav2Vec2)
     return Encoder(audio=audio, network=network, params=params, reader=reader, layout=layout)

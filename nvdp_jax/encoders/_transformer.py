@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dp_jax._layers import LayerNorm, attention, gelu
+from _dp_nn.layers import LayerNorm, attention, gelu
 from nvdp_jax.encoders._inputs import Inputs
 
 

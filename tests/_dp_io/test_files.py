@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _dp_io import checkpoints, files, terminal
-from _dp_io.privacy import PrivacyRecord
+from _dp_io.privacy_record import PrivacyRecord
 
 RECORD = PrivacyRecord(
     epsilon=1.0, delta=0.0, adjacency="replace_one", unit="row", mechanism={"name": "cap"}, not_covered=("x",)

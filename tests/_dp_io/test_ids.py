@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from _dp_io import ids
+from _dp_io import record_ids
 
 # Default_Ignorable_Code_Point in Unicode 14, as Perl's Unicode::UCD lists it.
 IGNORABLE = (
@@ -28,17 +28,17 @@ def as_in_version_1(name):
 
 
 def test_no_invisible_character_makes_another_id():
-    assert {ids.canonical(f"{mark}ann{mark}/1{mark}") for mark in INVISIBLE | BLANK} == {"ann/1"}
-    inside = {ids.canonical(f"Zoe{mark}\u0308") for mark in INVISIBLE if not mark.isspace()}
+    assert {record_ids.canonical(f"{mark}ann{mark}/1{mark}") for mark in INVISIBLE | BLANK} == {"ann/1"}
+    inside = {record_ids.canonical(f"Zoe{mark}\u0308") for mark in INVISIBLE if not mark.isspace()}
     assert inside == {"Zoë"}
-    assert {ids.canonical(f"a{space}b") for space in "\t\n\r\x1f\x85\u2028\u2800"} == {"a b"}
+    assert {record_ids.canonical(f"a{space}b") for space in "\t\n\r\x1f\x85\u2028\u2800"} == {"a b"}
 
 
 def test_every_visible_character_still_counts():
     letters = (chr(code) for code in range(sys.maxunicode + 1))
     assigned = [letter for letter in letters if unicodedata.category(letter) not in ("Cn", "Co", "Cf", "Cs")]
     visible = " ".join(letter for letter in assigned if letter not in INVISIBLE and letter not in BLANK)
-    found, expected = ids.canonical(visible), unicodedata.normalize("NFKC", visible)
+    found, expected = record_ids.canonical(visible), unicodedata.normalize("NFKC", visible)
     assert list(found.replace(" ", "")) == list("".join(expected.split()))
 
 
@@ -46,10 +46,12 @@ def test_every_visible_character_still_counts():
 @given(st.text([*"ae /\t\0\xa8\u0301\u0323\u034f\u1100\u1161\u200b\u2800\u3164\ufe0f\uff0f"], max_size=8))
 @example("\udcfe\u0301")  # the escape of a stray byte ends in a letter, which the accent then joins
 def test_an_id_is_stable_and_can_be_found_from_what_version_1_stored(name):
-    found = ids.canonical(name)
-    assert found == ids.canonical(found) == ids.canonical(as_in_version_1(name))
+    found = record_ids.canonical(name)
+    assert found == record_ids.canonical(found) == record_ids.canonical(as_in_version_1(name))
 
 
 @pytest.mark.parametrize("column", ["Who\ufe0f", "Ma\u00df\u034f\u0301", "\u01f0"])
 def test_a_column_of_ids_can_be_found_from_what_version_1_stored(column):
-    assert ids.canonical_column(as_in_version_1(column).casefold()) == ids.canonical_column(column)
+    assert record_ids.canonical_column(as_in_version_1(column).casefold()) == record_ids.canonical_column(
+        column
+    )

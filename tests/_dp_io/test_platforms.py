@@ -9,9 +9,10 @@ from pathlib import Path, PureWindowsPath
 
 import pytest
 
-from _dp_io import files, ledger, privacy
+from _dp_io import files, privacy_record
+from accounting._ledger import store
 
-SETTINGS = ledger.Settings("row", 10, 1e-6)
+SETTINGS = store.Settings("row", 10, 1e-6)
 
 
 def failing(code):
@@ -24,9 +25,9 @@ def failing(code):
 def test_a_ledger_starts_without_hard_links_and_still_replaces_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", failing(errno.EPERM))
     path = tmp_path / "new" / "ledger"
-    with ledger.started(path, SETTINGS._replace(budget=99)), ledger.started(path, SETTINGS):
+    with store.started(path, SETTINGS._replace(budget=99)), store.started(path, SETTINGS):
         pass
-    with ledger.opened(path) as book:
+    with store.opened(path) as book:
         assert book.settings() == SETTINGS
     assert (sorted(tmp_path.rglob("*")), path.stat().st_mode & 0o777) == ([path.parent, path], 0o600)
 
@@ -44,7 +45,7 @@ def test_a_new_ledger_is_not_open_when_it_is_opened_or_named(tmp_path, monkeypat
     held = []
     monkeypatch.setattr(sqlite3, "connect", checked(sqlite3.connect))
     monkeypatch.setattr(os, "link", checked(os.link))
-    with ledger.started(tmp_path / "ledger", SETTINGS):
+    with store.started(tmp_path / "ledger", SETTINGS):
         pass
     assert held == [[], []]
 
@@ -54,7 +55,7 @@ def test_sqlite_reads_a_windows_path_from_the_ledgers_address(tmp_path, monkeypa
     """SQLite parses addresses alike on every system. Here the whole path is the name of one file."""
     monkeypatch.chdir(tmp_path)
     Path(name).touch()
-    with closing(sqlite3.connect(ledger._address(PureWindowsPath(name)), uri=True)) as connection:
+    with closing(sqlite3.connect(store._address(PureWindowsPath(name)), uri=True)) as connection:
         assert connection.execute("PRAGMA database_list").fetchone()[2] == str(tmp_path / name)
 
 
@@ -64,7 +65,7 @@ def test_the_drives_own_cache_is_flushed_where_that_takes_a_call_of_its_own(tmp_
     monkeypatch.setattr(fcntl, "fcntl", lambda file, call: flushed.append((os.fstat(file).st_ino, call)))
     files.write_csv(tmp_path / "out", ["a"], [])
     assert flushed == [((tmp_path / "out").stat().st_ino, 51), (tmp_path.stat().st_ino, 51)]
-    with ledger.started(tmp_path / "ledger", SETTINGS) as book:
+    with store.started(tmp_path / "ledger", SETTINGS) as book:
         assert book._run("PRAGMA fullfsync").fetchone() == (1,)
 
 
@@ -94,8 +95,8 @@ def test_a_name_in_another_case_is_inside_the_output_only_where_case_is_ignored(
             path.with_name(path.name.lower()).symlink_to(path)
 
     out, predictions, mkdir = tmp_path / "Out", tmp_path / "out" / "online.csv", os.mkdir
-    privacy.require_apart(out, predictions)
+    privacy_record.require_apart(out, predictions)
     monkeypatch.setattr(os, "mkdir", mkdir_in_both_cases)
     with pytest.raises(ValueError, match="must stay apart"):
-        privacy.require_apart(out, predictions)
+        privacy_record.require_apart(out, predictions)
     assert not list(tmp_path.iterdir())

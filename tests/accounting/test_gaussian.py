@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import accounting
-from accounting import _curve, _tail
+from accounting._epsilon import finite_tail, gaussian_curve
 
 ADJACENCIES = {"replace_one": 2, "add_remove": 1, "zero_out": 1}
 
@@ -76,9 +76,9 @@ def test_both_directions_are_tight_and_never_err_towards_less_noise():
 
 def test_rounding_error_of_the_curve_is_far_inside_the_margin():
     for epsilon, delta in queries():
-        mu = _curve.mu_of(epsilon, delta)
+        mu = gaussian_curve.mu_of(epsilon, delta)
         exact = float(mpmath.log(exact_delta(epsilon, mu)))
-        assert _curve.log_delta(epsilon, mu) == pytest.approx(exact, rel=1e-13)
+        assert gaussian_curve.log_delta(epsilon, mu) == pytest.approx(exact, rel=1e-13)
 
 
 @pytest.mark.parametrize(("adjacency", "sensitivity"), ADJACENCIES.items())
@@ -130,19 +130,19 @@ def test_bad_arguments_are_named(function, value, options, named):
 
 @pytest.mark.parametrize("epsilon", [1.0, 10.0, 40.0, 48.0])
 def test_delta_pays_for_the_samplers_missing_tail(epsilon):
-    mu = _tail.mu_of(epsilon, 1e-6)
+    mu = finite_tail.mu_of(epsilon, 1e-6)
     beyond_reach = mpmath.ncdf(mu - 11.3)
     assert exact_delta(epsilon, mu) + beyond_reach <= 1e-6
-    assert exact_delta(_tail.epsilon_of(mu, 1e-6), mu) + beyond_reach <= 1e-6
-    assert epsilon * 0.98 < _tail.epsilon_of(mu, 1e-6) <= epsilon
+    assert exact_delta(finite_tail.epsilon_of(mu, 1e-6), mu) + beyond_reach <= 1e-6
+    assert epsilon * 0.98 < finite_tail.epsilon_of(mu, 1e-6) <= epsilon
 
 
 def test_a_tail_larger_than_delta_gives_no_guarantee():
-    assert _tail.epsilon_of(_curve.mu_of(55.0, 1e-6), 1e-6) == math.inf
+    assert finite_tail.epsilon_of(gaussian_curve.mu_of(55.0, 1e-6), 1e-6) == math.inf
     with pytest.raises(ValueError, match="lower epsilon"):
-        _tail.mu_of(55.0, 1e-6)
+        finite_tail.mu_of(55.0, 1e-6)
     with pytest.raises(ValueError, match="raise delta"):
-        _tail.mu_of(1.0, 1e-20)
+        finite_tail.mu_of(1.0, 1e-20)
 
 
 def test_accounting_never_imports_jax():

@@ -20,14 +20,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accounting
-from _dp_io import ids, ledger
-from accounting import _tail
+from _dp_io import record_ids
 from accounting._cli import main
-from accounting._cost import Cost, Price
-from accounting._ledger import Claim, Terms
+from accounting._epsilon import finite_tail
+from accounting._epsilon.costs import Cost, Price
+from accounting._ledger import store
+from accounting._ledger.charging import Claim, Terms
 
 STORED = Path(__file__).parent / "ledger_v1.sqlite"
-NIGHT = Price.of_sums(2 / _tail.mu_of(10, 1e-6))  # as `dp-tta adapt --epsilon 10` calibrates it
+NIGHT = Price.of_sums(2 / finite_tail.mu_of(10, 1e-6))  # as `dp-tta adapt --epsilon 10` calibrates it
 SEEDED = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 
 
@@ -157,7 +158,7 @@ def test_delta_that_is_used_up_is_not_there_for_the_gaussian_curve(path):
 
 
 def test_starting_a_ledger_never_replaces_one_that_appeared_meanwhile(path):
-    with ledger.started(path, ledger.Settings("image", 10, 1e-6)):
+    with store.started(path, store.Settings("image", 10, 1e-6)):
         claim(path, ["a"], budget=10).charge()
     assert spent(path, "a") == pytest.approx(10)
 
@@ -169,8 +170,10 @@ def test_ids_that_only_look_different_are_one():
         "\ufeffJosé\u00a0Ruiz/\uff11.png",
         "Jose\u200b\u0301 Ruiz/1.png",
     ]
-    assert {ids.canonical(name) for name in same} == {"José Ruiz/1.png"}
-    assert len({ids.canonical(name) for name in ("a", "A", "a b", "ab", "a/b", "\udcff", "\udcfe")}) == 7
+    assert {record_ids.canonical(name) for name in same} == {"José Ruiz/1.png"}
+    assert (
+        len({record_ids.canonical(name) for name in ("a", "A", "a b", "ab", "a/b", "\udcff", "\udcfe")}) == 7
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import accounting
-from accounting import _odds
 from accounting._cli import main
+from accounting._statements import attacker_odds
 
 TESTS = Path(__file__).parents[1]
 ADAPTED, NVDP = TESTS / "tta_jax" / "adapted_v1", TESTS / "nvdp_jax" / "data"
@@ -47,7 +47,7 @@ def test_the_general_odds_are_those_of_the_worst_mechanism(epsilon, delta):
     """It reveals its input with chance delta, and otherwise answers by randomised response."""
     truth = (1 - delta) / (1 + np.exp(-epsilon))
     first = np.array([delta, truth, 1 - delta - truth, 0])  # in falling order of likelihood ratio
-    second, odds = first[::-1], _odds.of_any(epsilon, delta)
+    second, odds = first[::-1], attacker_odds.of_any(epsilon, delta)
     assert odds.accuracy == pytest.approx(np.maximum(first, second).sum() / 2)
     assert odds.detection == pytest.approx(np.interp(0.01, second.cumsum(), first.cumsum()))
 

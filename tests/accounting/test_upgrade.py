@@ -21,8 +21,8 @@ import pytest
 
 import accounting
 from accounting._cli import main
-from accounting._cost import Cost, Price
-from accounting._ledger import Claim, Terms
+from accounting._epsilon.costs import Cost, Price
+from accounting._ledger.charging import Claim, Terms
 
 ONCE, TWICE = (accounting.epsilon(4.0, delta=1e-6, uses=uses) for uses in (1, 2))
 SPENT = {

@@ -14,7 +14,7 @@ import pytest
 from scipy import stats
 
 import dp_jax
-from dp_jax import _distinguisher
+from dp_jax._audit import distinguisher
 
 pytestmark = pytest.mark.optimised
 
@@ -101,11 +101,11 @@ def test_the_bound_has_its_stated_confidence_where_it_is_tight():
         4000, np.array([chance, 1 - chance, 1 - chance, chance]) / 2, size=2000
     ):
         counts = np.array([[first_yes], [first_no]]), np.array([[second_yes], [second_no]])
-        found.append(_distinguisher.lower_bound(*counts, 4000, delta=1e-12, confidence=0.9))
+        found.append(distinguisher.lower_bound(*counts, 4000, delta=1e-12, confidence=0.9))
     assert 0.05 < np.mean(np.array(found) > 1) < stats.binom.ppf(0.99, 2000, 0.1) / 2000
 
 
 def test_a_failure_as_rare_as_delta_proves_nothing():
     counts = np.array([[1000], [0]]), np.array([[0], [0]])
-    assert _distinguisher.lower_bound(*counts, 2_000_000, delta=1e-3, confidence=0.999) == 0
-    assert _distinguisher.lower_bound(*counts, 2_000_000, delta=1e-6, confidence=0.999) > 4
+    assert distinguisher.lower_bound(*counts, 2_000_000, delta=1e-3, confidence=0.999) == 0
+    assert distinguisher.lower_bound(*counts, 2_000_000, delta=1e-6, confidence=0.999) > 4

@@ -16,7 +16,7 @@ def apply(params, images):
 
 @pytest.mark.parametrize("episodic", [False, True])
 def test_an_interrupted_stream_resumes_to_the_same_result(benchmark, tmp_path, episodic):
-    runs, read = benchmark("tta_runs"), []
+    runs, read = benchmark("harness.tta_runs"), []
 
     def segment(index):
         def batches():
@@ -41,7 +41,7 @@ def test_an_interrupted_stream_resumes_to_the_same_result(benchmark, tmp_path, e
 
 
 def test_the_preset_reads_the_published_settings(benchmark):
-    preset, setting = benchmark("tta_imagenet").preset, benchmark("tta_runs").Setting
+    preset, setting = benchmark("tta_imagenet").preset, benchmark("harness.tta_runs").Setting
     assert preset("tent", "5", "continual") == setting("tent", "private", 5.0, clip_norm=1, rate=0.001)
     assert preset("deyo", "clip-only", "episodic") == setting("deyo", "clip-only", clip_norm=35, rate=0.005)
     assert preset("sar", "original", "continual").rate == 0.005
@@ -49,7 +49,7 @@ def test_the_preset_reads_the_published_settings(benchmark):
 
 
 def test_recentring_removes_a_constant_shift_of_the_logits(benchmark, tmp_path):
-    runs = benchmark("tta_runs")
+    runs = benchmark("harness.tta_runs")
     labels = np.arange(1024) % 3
     images = np.float32(np.eye(3)[labels] + [2, 0, -2]).reshape(16, 64, 1, 1, 3)
     stream = [runs.Segment("shifted", 1024, lambda: zip(images, labels.reshape(16, 64), strict=True))]

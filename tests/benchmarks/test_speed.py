@@ -5,17 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tta_jax import _parameters
+from tta_jax._core import parameters
 
 
 @pytest.fixture
 def timing(benchmark, monkeypatch, tmp_path):
     (tmp_path / "entrants.py").write_text(
-        "import numpy as np\nfrom speed_timing import Runner\n"
+        "import numpy as np\nfrom races.timing import Runner\n"
         "def gives(value):\n    return Runner(lambda: None, lambda: np.array([value]), 7.0)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    module = benchmark("speed_timing")
+    module = benchmark("races.timing")
     monkeypatch.setattr(module, "device", lambda: ("tpu", ""))  # one worker starts faster
     return module
 
@@ -41,13 +41,13 @@ def test_a_target_compares_the_best_entry_of_each_team(benchmark):
 
 
 def test_the_operations_credited_to_a_vit_are_those_of_its_program(benchmark):
-    adaptation = benchmark("speed_adaptation")
+    adaptation = benchmark("races.adaptation")
     vit, image = adaptation.ViT(10, 16, 768, 3, 12, 3072, True, 1e-6, jnp.tanh), jnp.zeros((1, 224, 224, 3))
     params = jax.eval_shape(vit.init, jax.random.key(0), image)
 
     def gradient(params):
-        norms = _parameters.select(params, None)
-        return jax.grad(lambda norms: vit.apply(_parameters.merge(params, norms), image).sum())(norms)
+        norms = parameters.select(params, None)
+        return jax.grad(lambda norms: vit.apply(parameters.merge(params, norms), image).sum())(norms)
 
     products = [e for e in jax.make_jaxpr(gradient)(params).eqns if e.primitive.name == "dot_general"]
     summed = [

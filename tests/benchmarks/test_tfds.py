@@ -7,7 +7,7 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from nvdp_jax import _table
+from _dp_io.tables import reading
 
 
 def test_imagenet_c_is_read_with_its_labels(benchmark, prepare_tfds, tmp_path):
@@ -18,7 +18,7 @@ def test_imagenet_c_is_read_with_its_labels(benchmark, prepare_tfds, tmp_path):
     features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=1000)}
     rows = [{"image": png(shade), "label": 4 * shade} for shade in (10, 20, 249)]
     prepare_tfds(tmp_path, "imagenet2012_corrupted", "fog_5", features, {"validation": rows})
-    source = benchmark("imagenet").SOURCES["tfds"]
+    source = benchmark("sources.imagenet").SOURCES["tfds"]
     data = source(tmp_path, "fog")
     found = sorted((np.asarray(image)[0, 0, 0], label) for image, label in map(data.read, range(data.size)))
     assert found == [(10, 40), (20, 80), (249, 996)]
@@ -37,11 +37,11 @@ def test_glue_is_read_with_named_classes(benchmark, prepare_tfds, tmp_path, monk
     }
     prepare_tfds(tmp_path, "glue", "sst2", features, splits)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    _, training, scored = benchmark("glue").load("tfds", "SST-2")
-    assert sorted(_table.read(training).texts(["sentence", "label"])) == [
+    _, training, scored = benchmark("sources.glue").load("tfds", "SST-2")
+    assert sorted(reading.read(training).texts(["sentence", "label"])) == [
         ("café", "positive"),
         ("dull", "negative"),
     ]
-    assert _table.read(scored).cells("label", option="") == [None]
+    assert reading.read(scored).cells("label", option="") == [None]
     with pytest.raises(ValueError, match="tfds:glue/rte:train is not prepared"):
-        _table.read("tfds:glue/rte:train")
+        reading.read("tfds:glue/rte:train")

@@ -12,8 +12,8 @@ from scipy import stats
 
 import accounting
 import dp_jax
-from dp_jax import _sampling
-from dp_jax._host_random import HostRandom
+from dp_jax._plan import poisson_sampling
+from dp_jax._random.host import HostRandom
 
 SETTINGS = {"records": 100, "batch_size": 10, "epochs": 2, "adjacency": "add_remove", "epsilon": 3.0}
 ROWS, PARAMS = np.eye(100, dtype=np.float32), jnp.zeros(100)
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("_quick_calibration")
 def _quick_calibration(monkeypatch, request):
     """The search takes seconds, and only the tests about epsilon depend on it."""
     if "epsilon" not in request.node.name:
-        monkeypatch.setattr("accounting._poisson.calibrate", lambda *_, **__: 1.0)
+        monkeypatch.setattr("accounting._epsilon.poisson.calibrate", lambda *_, **__: 1.0)
 
 
 def make(**changes):
@@ -74,7 +74,7 @@ def test_each_record_is_sampled_independently_at_the_declared_rate():
 
 def test_large_samples_reach_the_last_record():
     random = HostRandom(0)
-    drawn = [_sampling.poisson(random, 20_000, 0.5) for _ in range(200)]
+    drawn = [poisson_sampling.poisson(random, 20_000, 0.5) for _ in range(200)]
     assert np.mean([np.sum(found >= 19_950) for found in drawn]) == pytest.approx(25, abs=1)
 
 
@@ -89,7 +89,7 @@ def test_samples_are_secret_and_batches_have_one_shape():
 
 @pytest.mark.parametrize("size", [0, 7, 95])
 def test_an_empty_or_oversized_draw_loses_no_record_and_gets_the_same_noise(monkeypatch, size):
-    monkeypatch.setattr(_sampling, "poisson", lambda *_: np.arange(size))
+    monkeypatch.setattr(poisson_sampling, "poisson", lambda *_: np.arange(size))
     plan = make(insecure_seed=0)
     batch, tx = next(plan.batches(ROWS)), plan.private_mean()
     clipped = plan.clipped_grad(jnp.vdot, microbatch_size=16)(PARAMS, batch)

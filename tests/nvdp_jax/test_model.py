@@ -12,8 +12,10 @@ from scipy import optimize, stats
 
 import nvdp_jax
 from _dp_io import checkpoints
-from nvdp_jax import Model, Receiver, Release, _network, _optimise, _tasks
-from nvdp_jax._mechanism import Mechanism
+from nvdp_jax import Model, Receiver, Release, _tasks
+from nvdp_jax._networks import pooling
+from nvdp_jax._privacy.mechanisms import Mechanism
+from nvdp_jax._training import frozen_encoder
 
 DATA = Path(__file__).parent / "data"
 LABELS = ["liked", "disliked"] * 4
@@ -252,7 +254,7 @@ def test_training_noise_has_the_law_of_a_real_cap_release():
     cap = nvdp_jax.Cap(slots=2, dim=4, epsilon=6.0)
     mean = np.broadcast_to(np.float32([0.6, 0, -0.8, 0]), (4096, 2, 4))
     real = nvdp_jax.release(nvdp_jax.Posterior(mean, mean), cap, insecure_seed=1).z
-    ours = jax.jit(_optimise.cap_sample)(jax.random.key(0), mean, _optimise.cap_cosines(cap, 2))
+    ours = jax.jit(frozen_encoder.cap_sample)(jax.random.key(0), mean, frozen_encoder.cap_cosines(cap, 2))
     for axis in range(4):
         assert stats.ks_2samp(np.ravel(real[..., axis]), np.ravel(ours[..., axis])).statistic < 0.04
 
@@ -262,7 +264,7 @@ def test_pooling_is_a_softmax_over_each_rows_own_tokens():
     values, scores = random.normal(size=(6, 3)), 300 + random.normal(size=(6, 2))
     owner = np.array([0, 0, -1, 2, 2, 2])
     values[2] = scores[2] = np.nan
-    found = jax.jit(_network._pool, static_argnums=3)(values, scores, owner, 3)
+    found = jax.jit(pooling._pool, static_argnums=3)(values, scores, owner, 3)
     for row in (0, 2):
         weights = np.exp(scores[owner == row] - 300)
         np.testing.assert_allclose(found[row], (weights / weights.sum(0)).T @ values[owner == row], atol=1e-4)

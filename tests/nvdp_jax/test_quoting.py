@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvdp_jax import _table
+from _dp_io.tables import reading
 
 SAVED = Path(__file__).parent / "data" / "saved_by_tools"
 
@@ -19,7 +19,7 @@ def write(path, content):
 
 
 def column(path, name="sentence", **options):
-    return _table.read(path, **options).cells(name, option="--text-column")
+    return reading.read(path, **options).cells(name, option="--text-column")
 
 
 @pytest.mark.parametrize(
@@ -148,4 +148,4 @@ def test_rows_that_end_unlike_the_header_are_pointed_out(tmp_path, capsys):
 )
 def test_a_quoting_that_cannot_apply_is_refused(data, quoting, message):
     with pytest.raises(ValueError, match=message):
-        _table.read(data, quoting=quoting)
+        reading.read(data, quoting=quoting)

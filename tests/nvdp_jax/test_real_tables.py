@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from _dp_io import checkpoints
-from nvdp_jax import _fitting
 from nvdp_jax._cli import main
+from nvdp_jax._training import receiver_head
 
 pytestmark = pytest.mark.usefixtures("_workplace")
 
@@ -17,7 +17,7 @@ SCORES = ["3.5", "1.25", "2", "-0.5", "4.75", "1", "4.5", "2.5"]
 
 @pytest.fixture(autouse=True)
 def _tables(_workplace, monkeypatch):
-    monkeypatch.setattr(_fitting, "_STEPS", 20)
+    monkeypatch.setattr(receiver_head, "_STEPS", 20)
     rows = list(zip(TEXTS, SCORES, strict=True))
     Path("clean.csv").write_text("body,mark\n" + "".join(f'"{text}",{score}\n' for text, score in rows))
     saved = [f'"{text}";{score.replace(".", ",")}' for text, score in rows]

@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvdp_jax import _labels, _table
+from _dp_io.tables import reading
+from nvdp_jax._columns import label_columns
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(name, content, **options):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return _table.read(path, **options)
+        return reading.read(path, **options)
 
     return read
 
@@ -80,7 +81,7 @@ def test_huge_cells_and_broken_escapes_are_still_text(read):
 
 
 def test_a_pair_needs_both_texts():
-    table = _table.read([{"question": "q", "sentence": "s"}, {"question": "q", "sentence": float("nan")}])
+    table = reading.read([{"question": "q", "sentence": "s"}, {"question": "q", "sentence": float("nan")}])
     assert table.texts(["question", "sentence"]) == [("q", "s"), None]
 
 
@@ -93,7 +94,7 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
     lines = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
     (folder / "a.jsonl").write_bytes("\n".join(lines).encode())
     for name in ("a.csv", "a.jsonl"):
-        assert cells(_table.read(folder / name)) == [text.strip() or None for text in texts]
+        assert cells(reading.read(folder / name)) == [text.strip() or None for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -129,12 +130,12 @@ def test_a_file_that_cannot_be_read_safely_gets_one_message(read, name, content,
 )
 def test_ids_and_a_single_class_are_refused(labels, message):
     with pytest.raises(ValueError, match=message):
-        _labels.task_of(labels, column="label", name=None)
+        label_columns.task_of(labels, column="label", name=None)
 
 
 @pytest.mark.parametrize("labels", [["b", "a"], ["1.0", "0.0"] * 2, [str(row % 77) for row in range(400)]])
 def test_classes_are_accepted(labels):
-    assert _labels.task_of(labels, column="label", name=None).labels == tuple(sorted(set(labels)))
+    assert label_columns.task_of(labels, column="label", name=None).labels == tuple(sorted(set(labels)))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_classes_are_accepted(labels):
     ],
 )
 def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
-    _labels.task_of(["good", "1"] * 2 + extra, column="label", name=None)
+    label_columns.task_of(["good", "1"] * 2 + extra, column="label", name=None)
     (line,) = capsys.readouterr().err.splitlines()
     assert warning in line
 
@@ -157,19 +158,19 @@ def test_scores_are_read_through_a_spreadsheets_number_formats():
         **{"1,200,000": 1.2e6, "1.200": 1.2, "(0.5)": -0.5, "0,5-": -0.5, "(1,200.5)": -1200.5},
         **dict.fromkeys(["1,20.5", "3 4", "1.200.5"]),
     }
-    table = _table.read([{"score": cell} for cell in scores])
-    task = _labels.task_of(list(scores), column="score", name=None)
+    table = reading.read([{"score": cell} for cell in scores])
+    task = label_columns.task_of(list(scores), column="score", name=None)
     assert (task.low, task.high) == (-1200.5, 1.2e6)
-    assert _labels.read(table, "score", task) == list(scores.values())
+    assert label_columns.read(table, "score", task) == list(scores.values())
     with pytest.raises(ValueError, match="could mark decimals or thousands"):
-        _labels.task_of(["1,200", "1,200.5", "3.5"], column="score", name=None)
+        label_columns.task_of(["1,200", "1,200.5", "3.5"], column="score", name=None)
 
 
 def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
     (tmp_path / "t.tsv").write_bytes(b"sentence\r\ngood\r\nbad\rfilm\r\n")
-    assert _table.read(tmp_path / "t.tsv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
+    assert reading.read(tmp_path / "t.tsv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
     (tmp_path / "t.csv").write_bytes(b"sentence\ngood\nbad\rfilm\n")
-    assert _table.read(tmp_path / "t.csv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
+    assert reading.read(tmp_path / "t.csv").texts(["sentence"]) == [("good",), ("bad\rfilm",)]
 
 
 def test_a_single_column_keeps_unquoted_commas_and_may_have_a_title(read, capsys):
@@ -183,7 +184,7 @@ def test_a_header_may_be_wrapped_and_a_path_keeps_its_accents_apart(read):
 
 
 def test_rows_are_named_in_runs(capsys):
-    _table.warn_of_gaps([None, 1, None, None, None, 1, *[None, 1] * 5], "are lost")
+    reading.warn_of_gaps([None, 1, None, None, None, 1, *[None, 1] * 5], "are lost")
     assert "9 of 16 rows are lost (counting from 0: 0, 2-4, 6, 8, 10, 12, 14)" in capsys.readouterr().err
 
 
@@ -214,7 +215,7 @@ def test_a_row_is_read_from_its_own_cells_however_the_file_is_saved(
     records = [*(title if width == 2 else []), [" Text", "LABEL"], *rows]
     path = tmp_path_factory.getbasetemp() / ("saved.tsv" if separator == "\t" else "saved.csv")
     path.write_bytes("".join(line(record[:width]) for record in records).encode(encoding))
-    table = _table.read(path, quoting="none" if separator == "\t" else None)
+    table = reading.read(path, quoting="none" if separator == "\t" else None)
     for index, column in enumerate(["text", "label"][:width]):
         assert cells(table, column) == [row[index].strip() or None for row in rows]
 

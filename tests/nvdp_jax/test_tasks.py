@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from nvdp_jax import _labels, _metrics
-from nvdp_jax._mechanism import Mechanism
+from nvdp_jax import _metrics
+from nvdp_jax._columns import label_columns
+from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._tasks import Classes, Scores
 
 
@@ -38,7 +39,7 @@ def test_correlations():
     ],
 )
 def test_the_labels_set_the_task(cells, name, expected):
-    assert _labels.task_of(cells, column="y", name=name) == expected
+    assert label_columns.task_of(cells, column="y", name=name) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_the_labels_set_the_task(cells, name, expected):
 )
 def test_ambiguous_labels_are_refused(cells, message):
     with pytest.raises(ValueError, match=message):
-        _labels.task_of(cells, column="y", name=None)
+        label_columns.task_of(cells, column="y", name=None)
 
 
 @pytest.mark.parametrize("cell", ["nan", "inf", "1e300", "good", None])

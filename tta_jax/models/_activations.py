@@ -2,7 +2,7 @@
 
 import jax
 
-from dp_jax._layers import Activation, gelu
+from _dp_nn.layers import Activation, gelu
 
 
 def _quick_gelu(x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from _dp_io import checkpoints, files, privacy
+from _dp_io import checkpoints, files, privacy_record
 from tta_jax.models import _hugging_face, _image_processors, _layout, _precision, _timm
 from tta_jax.models._layout import Blueprint
 
@@ -95,7 +95,7 @@ def load_classifier(id_or_dir: str | Path) -> Classifier:
     with _naming(id_or_dir):
         blueprint = _read_blueprint(folder)
     # Weights are never cached without their privacy record, which an offline adaptation must find.
-    folder = checkpoints.locate(id_or_dir, [*_SETTINGS, *checkpoints.WEIGHT_FILES, privacy.FILE_NAME])
+    folder = checkpoints.locate(id_or_dir, [*_SETTINGS, *checkpoints.WEIGHT_FILES, privacy_record.FILE_NAME])
     with _naming(id_or_dir):
         return Classifier(blueprint, folder)
 

@@ -5,7 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dp_jax._layers import Activation, LayerNorm
+from _dp_nn.layers import Activation, LayerNorm
 from tta_jax.models._products import Dense, Patches
 
 _INNER_EPSILON = 1e-6

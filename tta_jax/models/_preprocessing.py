@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tta_jax._appearance import as_shown
+from tta_jax._images.appearance import as_shown
 
 Size = tuple[int, int]  # height and width
 

@@ -1,0 +1,1 @@
+"""What both methods' models share: layers, checkpoint tensors, devices and the compile cache."""

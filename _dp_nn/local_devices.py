@@ -1,0 +1,39 @@
+"""Spreading work over this machine's devices, as the commands do."""
+
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dp_jax._sharding import replicas
+
+PyTree = Any
+
+
+class LocalDevices:
+    """All of them, or the most that divide `rows` evenly. Under `jax.default_device`, that one alone."""
+
+    def __init__(self, rows: int = 0) -> None:
+        chosen = jax.default_device.value
+        devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+        self.count = max(count for count in range(1, len(devices) + 1) if rows % count == 0)
+        self._mesh = Mesh(devices[: self.count], ("data",))
+        # A lone device needs no placing, and arrays left as they are share their compiled programs.
+        placed = self.count > 1 or jax.process_count() > 1
+        self.sharding = NamedSharding(self._mesh, PartitionSpec("data")) if placed else None
+
+    def multiple(self, size: int) -> int:
+        """`size`, rounded up so that it splits evenly."""
+        return -(-size // self.count) * self.count
+
+    def split(self, tree: PyTree) -> PyTree:
+        """Each device gets a share of every array's leading axis."""
+        return jax.device_put(tree, self.sharding) if self.sharding else tree
+
+    def collect(self, tree: PyTree) -> PyTree:
+        """Undoes `copy`, for results that outlive the work."""
+        return jax.tree.map(jax.numpy.asarray, jax.device_get(tree)) if self.sharding else tree
+
+    def copy(self, tree: PyTree) -> PyTree:
+        """Each device gets the whole."""
+        return replicas.replicate(tree, self._mesh) if self.sharding else tree

@@ -1,0 +1,1 @@
+"""The maths from noise to epsilon and back, and of composing costs."""

@@ -1,0 +1,1 @@
+"""The file that holds every record's spending to one budget."""

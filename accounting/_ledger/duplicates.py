@@ -1,0 +1,75 @@
+"""Files that the ledger knows under another id, and the joining of ids that turn out to be one record."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from accounting._epsilon.costs import Cost, Price
+from accounting._ledger import store
+
+
+class Sighting(NamedTuple):
+    """What a run's files show."""
+
+    new: list[tuple[str, str]]  # (digest, id) pairs that the ledger lacks
+    copies: list[tuple[str, list[str]]]  # an id, and the other ids that have one of its files
+
+
+def account(id_: str, aliases: Mapping[str, str]) -> str:
+    """The id whose budget `id_` spends."""
+    while id_ in aliases:
+        id_ = aliases[id_]
+    return id_
+
+
+def price(run: store.Run) -> Price:
+    return Price(Cost(*run.price), run.summed)
+
+
+def find(book: store.Book, files: Sequence[tuple[str, str]]) -> Sighting:
+    """Compares (digest, id) pairs with those of the ledger and with each other."""
+    aliases, found = book.aliases(), Sighting([], [])
+    owners = collections.defaultdict(list)
+    for digest, id_ in book.files({digest for digest, _ in files}):
+        owners[digest].append(id_)
+    for digest, id_ in files:
+        if id_ not in (known := owners[digest]):
+            if known and account(id_, aliases) not in (account(other, aliases) for other in known):
+                found.copies.append((id_, list(known)))
+            known.append(id_)
+            found.new.append((digest, id_))
+    return found
+
+
+def join(book: store.Book, copies: Sequence[tuple[str, list[str]]]) -> None:
+    """Gives each id and the owner of its file one budget, from which all that either has spent is gone."""
+    aliases, runs = book.aliases(), book.runs()
+    # A file that several records share says nothing of which one this is, so the others speak first.
+    for id_, others in sorted(copies, key=lambda copy: len(copy[1])):
+        new, (old, *rivals) = account(id_, aliases), sorted({account(other, aliases) for other in others})
+        if new in (old, *rivals):
+            continue
+        if rivals:
+            raise ValueError(
+                f"a file of {id_!r} is known under both {old!r} and {rivals[0]!r}, so `--copies same` cannot "
+                "tell which it is; restore its name or remove it"
+            )
+        merge(book, new, old, aliases=aliases, runs=runs)
+
+
+def merge(
+    book: store.Book, source: str, target: str, *, aliases: dict[str, str], runs: Mapping[int, store.Run]
+) -> None:
+    """Moves all that one account has spent to another, and adds the alias to both `book` and `aliases`."""
+    numbers = book.history_numbers([source, target])
+    if source in numbers:
+        # Adding the two totals would be too little for a run that held both.
+        uses: collections.Counter[int] = collections.Counter()
+        for number in numbers.values():
+            uses.update(book.history(number).uses)
+        spent = Cost()
+        for run, count in uses.items():
+            spent = spent.plus(price(runs[run]).cost(count))
+        book.set_history([target], store.History(uses, spent))
+    aliases[source] = target
+    book.add_alias(source, target)

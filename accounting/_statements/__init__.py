@@ -1,0 +1,1 @@
+"""What a stored guarantee means: chains of runs, and the statement for a privacy officer."""

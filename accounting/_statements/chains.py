@@ -1,0 +1,54 @@
+"""The guarantee of a model that has been adapted several times, each time from the one before."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from _dp_io import checks, formats
+from _dp_io.privacy_record import Link, PrivacyRecord
+from accounting._epsilon.costs import Cost, Price
+
+
+def cost(chain: Sequence[Link]) -> Cost:
+    """The most that one record can have paid. A record of a run on new records was in no run before it."""
+    total = Cost()
+    for link in chain:
+        own = Price.of_sums(link.noise_multiplier).cost()
+        total = total.or_else(own) if link.new_records else total.plus(own)
+    return total
+
+
+def links(record: PrivacyRecord) -> tuple[Link, ...]:
+    """Every run behind a private, adapted model, oldest first."""
+    return record.chain or (Link(record.run_id, record.mechanism["noise_multiplier"], False),)
+
+
+def check_parent(parent: PrivacyRecord, unit: str, *, source: object) -> None:
+    """Raises unless a run with this unit can be composed with a private `parent`."""
+    if (parent.unit, parent.adjacency) != (unit, "replace_one"):
+        raise ValueError(
+            f"the guarantee of {source} is per {parent.unit} ({parent.adjacency}), and this run's "
+            f"per {unit}; match its --group-by, or start from the model before it"
+        )
+    with formats.parsing(f"the privacy record of {source}"):
+        for link in links(parent):
+            checks.positive("noise_multiplier", link.noise_multiplier)
+        found = cost(links(parent)).epsilon_at(checks.probability("delta", parent.delta))
+        if not math.isclose(found, parent.epsilon, rel_tol=1e-6):
+            raise ValueError(f"its noise gives epsilon {found:g}, but it states {parent.epsilon:g}")
+
+
+def composed(parent: PrivacyRecord, own: PrivacyRecord, *, new_records: bool) -> PrivacyRecord:
+    """The record of a run, widened to cover the model that it started from. It is at the run's delta."""
+    if not own.private:
+        return own
+    if not parent.private:
+        limit = "everything: the model that this one was adapted from has no guarantee"
+        return dataclasses.replace(own, epsilon=math.inf, not_covered=(limit,))
+    chain = (*links(parent), links(own)[0]._replace(new_records=new_records))
+    return dataclasses.replace(
+        own,
+        epsilon=cost(chain).epsilon_at(own.delta),
+        not_covered=tuple(dict.fromkeys(own.not_covered + parent.not_covered)),
+        chain=chain,
+    )

@@ -1,0 +1,115 @@
+"""An output's privacy record, as one page for someone who is not a specialist."""
+
+import math
+import textwrap
+from pathlib import Path
+
+from _dp_io import privacy_record
+from _dp_io.privacy_record import PrivacyRecord
+from accounting._statements import attacker_odds
+
+_WIDTH = 88
+_UNITS = {
+    "image": "The content of each image file.",
+    "row": "The content of each row: its text or clip, and its label if labels are released.",
+    "person": "The content of all the {parts} of each person, taken together.",
+}
+# What each kind of output is, and whom its guarantee holds against.
+_KINDS = {
+    "adapted": ("an image classifier that was adapted to a folder of images", "has this folder"),
+    "release": ("a release: noisy vectors that stand for rows of text or speech", "has this file"),
+    "sender": (
+        "a model that turns rows of text or speech into noisy vectors. The guarantee below is that of each "
+        "release made with it, not of this folder",
+        "has one release and this model",
+    ),
+    "head": (
+        "a predictor that was fitted on a release, and shares the guarantee of that release",
+        "has this folder and the release",
+    ),
+}
+
+
+def explain(path: str | Path) -> str:
+    """What an output protects, from whom, the best attacker's odds and what is not covered, in plain words.
+
+    `path` is a folder from `dp-tta adapt`, `nvdp train` or `nvdp fit`, its `privacy.json`, or a release.
+    The page repeats what the record there says; it cannot tell whether that record was altered.
+    """
+    record, kind = privacy_record.find(Path(path))
+    what, holder = _KINDS[kind]
+    page = [f"Privacy statement for {path}", _section("What it is", f"This is {what}.")]
+    if record.private:
+        page += [
+            _section("What is protected", *_protected(record, kind)),
+            _section(
+                "From whom",
+                f"From anyone who {holder}, even with unlimited computing power and knowledge of the code, "
+                "its settings and all the other records. Not from whoever ran the command, who saw the data.",
+            ),
+            _section("The best attacker's odds", *_attack(record)),
+        ]
+    else:
+        page.append(_section("What is protected", "NOTHING. Treat it as you would treat the raw data."))
+    page.append(_section("What is not covered", *(f"- {limit}" for limit in record.not_covered)))
+    if (training := record.training) and training.private:
+        page.append(
+            _section(
+                "The rows that the model was trained on",
+                f"The weights have a guarantee of their own. {_figures(training)}",
+                _attack(training)[0],
+                *(f"- Not covered: {limit}" for limit in training.not_covered),
+            )
+        )
+    return "\n\n".join(page)
+
+
+def _protected(record: PrivacyRecord, kind: str) -> list[str]:
+    unit = _UNITS.get(record.unit, "Each record's content.").format(
+        parts="images" if kind == "adapted" else "rows"
+    )
+    lines = [
+        f"{unit} Epsilon limits how much the output can reveal about it, and smaller is safer. Facts about "
+        "the group as a whole can still be learned.",
+        _figures(record),
+    ]
+    if record.chain:
+        lines.append(f"That covers all {len(record.chain)} adaptations that led to this model.")
+    if new := sum(link.new_records for link in record.chain):
+        lines.append(
+            f"It assumes that {new} of them used only records that no earlier one had used, as the operator "
+            "declared or the operator's ledger showed."
+        )
+    return lines
+
+
+def _figures(record: PrivacyRecord) -> str:
+    return f"{record.summary()} It holds whatever the data."
+
+
+def _attack(record: PrivacyRecord) -> list[str]:
+    gaussian = record.mechanism.get("name") == "gaussian" and "label_epsilon" not in record.mechanism
+    find = attacker_odds.of_gaussian if gaussian and record.epsilon and record.delta else attacker_odds.of_any
+    odds = find(record.epsilon, record.delta)
+    lines = [
+        f"An attacker who knows that one {record.unit}'s data is one of two equally likely things guesses "
+        f"right at most {_percent(odds.accuracy)} of the time. Tossing a coin gives 50%.",
+        f"A test for one of the two that is wrong about the other {attacker_odds.FALSE_ALARMS:.0%} of the time "
+        f"finds it at most {_percent(odds.detection)} of the time.",
+    ]
+    if odds.accuracy > 0.99:
+        lines.append("At this epsilon, the guarantee promises little against so well informed an attacker.")
+    return lines
+
+
+def _percent(chance: float) -> str:
+    digits = 1 if chance < 0.99 else 3
+    return f"{min(math.ceil(chance * 10 ** (digits + 2)) / 10**digits, 100):g}%"
+
+
+def _section(title: str, *paragraphs: str) -> str:
+    filled = (
+        textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="    " if text[0] == "-" else "  ")
+        for text in paragraphs
+    )
+    return "\n".join([title, *filled])

@@ -1,0 +1,1 @@
+"""What several benchmarks share: options, runs, cached results and tables."""

@@ -1,0 +1,1 @@
+"""The contestants and rules of the speed races."""

@@ -1,0 +1,1 @@
+"""Per-example gradients: computed apart, clipped and summed."""

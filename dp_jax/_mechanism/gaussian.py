@@ -1,0 +1,131 @@
+"""The objects that own a mechanism's settings, so that noise and epsilon cannot disagree."""
+
+import dataclasses
+import math
+
+import accounting
+from _dp_io import checks
+from accounting._epsilon import finite_tail, gaussian_sums
+
+# Outside this range, squared norms or the noise's grid leave the range of float32.
+_SCALES = (1e-10, 1e10)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Clipping:
+    clip_norm: float
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        checks.store(
+            self,
+            clip_norm=_scale("clip_norm", self.clip_norm),
+            batch_size=checks.integer("batch_size", self.batch_size),
+        )
+
+
+def _scale(name: str, value: float) -> float:
+    if not _SCALES[0] <= checks.positive(name, value) <= _SCALES[1]:
+        raise ValueError(f"{name} must lie between {_SCALES[0]:g} and {_SCALES[1]:g}, got {value!r}")
+    return float(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClipOnly(_Clipping):
+    """Per-example clipping without noise. It gives no privacy.
+
+    Attributes:
+        clip_norm: The largest L2 norm of one example's gradient, over all tensors together.
+        batch_size: The constant divisor of one sum.
+    """
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gaussian(_Clipping):
+    """Per-example clipping, with Gaussian noise on each sum.
+
+    Attributes:
+        clip_norm: The largest L2 norm of one example's gradient, over all tensors together.
+        noise_multiplier: The noise's deviation on the sum, in clip norms. Zero gives no guarantee.
+        batch_size: The constant divisor of one noisy sum, however many examples it holds.
+        correlation: L in [0, 1). Step t adds (n_t - L n_{t-1}) / sqrt(1 - L^2), so that much of the
+            noise cancels over time, at the same epsilon for a record used once (arXiv 2601.22334).
+        insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
+    """
+
+    noise_multiplier: float
+    correlation: float = 0.0
+    insecure_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("noise_multiplier", "correlation"):
+            checks.store(self, **{name: checks.non_negative(name, getattr(self, name))})
+        if self.noise_multiplier:
+            _scale("noise_multiplier", self.noise_multiplier)
+        if self.correlation >= 1:
+            raise ValueError(f"correlation must be less than 1, got {self.correlation!r}")
+        checks.seed("insecure_seed", self.insecure_seed)
+
+    @classmethod
+    def calibrate(
+        cls,
+        epsilon: float,
+        *,
+        delta: float,
+        clip_norm: float,
+        batch_size: int,
+        correlation: float = 0.0,
+        adjacency: str = "replace_one",
+        uses: int = 1,
+        independent: bool = False,
+    ) -> "Gaussian":
+        """The mechanism with the least noise whose `epsilon`, given the same arguments, meets the target.
+
+        Raises ValueError for a target that the noise's finite tails cannot honour: above about 48 at
+        delta 1e-6, or with delta under 1e-14.
+        """
+        mu = finite_tail.mu_of(checks.positive("epsilon", epsilon), checks.probability("delta", delta))
+        return cls(
+            clip_norm=clip_norm,
+            noise_multiplier=_sensitivity(correlation, adjacency, uses, independent) / mu,
+            batch_size=batch_size,
+            correlation=correlation,
+        )
+
+    def epsilon(
+        self, *, delta: float, adjacency: str = "replace_one", uses: int = 1, independent: bool = False
+    ) -> float:
+        """The epsilon of all this mechanism's outputs together, for a record that appears `uses` times.
+
+        Arguments are as in `accounting.epsilon`. With correlated noise, uses are never independent,
+        whatever the caller declares. The noise's missing tail is counted in `delta`. The result is
+        infinite if that tail exceeds `delta`, or if the noise is seeded or zero.
+        """
+        delta = checks.probability("delta", delta)
+        shift = _sensitivity(self.correlation, adjacency, uses, independent)
+        if self.insecure_seed is not None or not self.noise_multiplier:
+            return math.inf
+        return finite_tail.epsilon_of(shift / self.noise_multiplier, delta)
+
+    def poisson_epsilon(self, *, delta: float, sampling_rate: float, steps: int, adjacency: str) -> float:
+        """As `accounting.poisson_epsilon`, for a loop that draws secret Poisson samples of its own.
+
+        The missing tail and a seed count as in `epsilon`. Correlated noise raises ValueError.
+        """
+        if self.correlation:
+            raise ValueError(
+                "Poisson accounting needs independent noise; set correlation=0, or use epsilon(uses=...)"
+            )
+        query = accounting.PoissonSteps(
+            noise_multiplier=self.noise_multiplier, sampling_rate=sampling_rate, steps=steps
+        )
+        left, shift = checks.probability("delta", delta), gaussian_sums.sensitivity(adjacency, 1, False)
+        if self.insecure_seed is not None or not self.noise_multiplier:
+            return math.inf
+        left -= finite_tail.missing_tail(shift / self.noise_multiplier, query.steps)
+        return accounting.composed_epsilon([query], delta=left, adjacency=adjacency) if left > 0 else math.inf
+
+
+def _sensitivity(correlation: float, adjacency: str, uses: int, independent: bool) -> float:
+    return gaussian_sums.sensitivity(adjacency, uses, independent and not correlation)

@@ -1,0 +1,1 @@
+"""Cryptographic randomness, under `jit` and on the host."""

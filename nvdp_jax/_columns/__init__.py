@@ -1,0 +1,1 @@
+"""What a table's columns mean: inputs, labels and ids."""

@@ -1,0 +1,92 @@
+"""From a table's text or audio columns to an encoder's items, with the operator's warnings."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from _dp_io import terminal
+from _dp_io.tables import reading
+from nvdp_jax._columns import not_text
+from nvdp_jax.encoders._encoder import Encoder, Item
+
+Items = Sequence[Item | None]
+
+_USUAL_TEXT = (
+    *(("question", "sentence"), ("sentence1", "sentence2"), ("question1", "question2")),
+    *(("#1 String", "#2 String"), ("sentence",), ("text",)),
+)
+_USUAL_AUDIO = (("audio",), ("path",), ("file",))
+
+
+class States(NamedTuple):
+    """One row's states, kept for training on a frozen encoder."""
+
+    values: np.ndarray  # [T, H] in float16, since they take most of the memory
+    second: np.ndarray  # [T]; True on a pair's second text
+
+
+def columns(
+    table: reading.Table,
+    encoder: Encoder,
+    text_columns: Sequence[str] | None,
+    audio_column: str | None,
+    *,
+    trained: Sequence[str] = (),
+) -> Sequence[str]:
+    """The input columns: those given, else those of training, else the usual ones."""
+    if text_columns if encoder.audio else audio_column is not None:
+        kind, option = ("audio", "--audio-column") if encoder.audio else ("text", "--text-column")
+        raise ValueError(f"this encoder reads {kind}; name its input with {option} alone")
+    given = text_columns or (() if audio_column is None else [audio_column])
+    if given and trained and len(given) != len(trained):
+        raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
+    if names := given or trained:
+        table.under_header([names])
+        return names
+    if encoder.audio:
+        return table.first_of(_USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
+    return table.first_of(_USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
+
+
+def prepare(table: reading.Table, encoder: Encoder, names: Sequence[str]) -> list[Item | None]:
+    """Each row's item; None if it is unusable. A clip's path is relative to the table's folder."""
+    if encoder.audio:
+        paths = table.paths(names[0], option="--audio-column")
+        cells = [None if path is None else (str(table.folder / path),) for path in paths]
+        return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
+    texts = table.texts(names)
+    for name in names:
+        not_text.warn(table.values(name, option="--text-column"), name)
+    return [encoder.prepare(row) if row else None for row in texts]
+
+
+def noun(encoder: Encoder) -> str:
+    return "clip" if encoder.audio else "text"
+
+
+def warn_of_cuts(items: Items, encoder: Encoder) -> None:
+    unit = "frames" if encoder.audio else "tokens"
+    cut = [item is not None and item.cut for item in items]
+    reading.warn_of_rows(cut, f"were cut to {encoder.max_tokens} {unit}")
+
+
+def warn_of_copies(items: Items, *, verb: str = "released") -> None:
+    first: dict[bytes, int] = {}
+    reading.warn_of_rows(
+        [item is not None and first.setdefault(item.key, row) != row for row, item in enumerate(items)],
+        f"are exact copies of an earlier row. The guarantee is per row, so content {verb} n times costs "
+        "up to n times epsilon",
+    )
+
+
+def states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> list[States]:
+    """Every item's states, for training that is not private. Raises ValueError if some are not finite."""
+    found = {
+        row: States(batch.states[index, keep].astype(np.float16), batch.second[index, keep])
+        for batch in encoder.encode(items, layers)
+        for index, (row, keep) in enumerate(zip(batch.rows, batch.mask, strict=False))
+    }
+    if not all(len(row.values) for row in found.values()):
+        raise ValueError("cannot train on states that are not finite; check the encoder's checkpoint")
+    return [found[row] for row in range(len(items))]

@@ -1,0 +1,1 @@
+"""Rényi divergences between posteriors, and empirical figures from them."""

@@ -1,0 +1,1 @@
+"""What users save and load: a model, its receiver and a release."""

@@ -1,0 +1,123 @@
+"""The receiver's half of a model, which reads a release and nothing else."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from _dp_io import checkpoints, checks, files, formats
+from _dp_io.privacy_record import PrivacyRecord
+from nvdp_jax import _stored, _tasks
+from nvdp_jax._divergences.pairwise import blocks
+from nvdp_jax._model.release_file import Release
+from nvdp_jax._networks.pooling import Head, head_shapes
+from nvdp_jax._privacy.posteriors import Sample
+
+FOLDER = "receiver"
+_SETTINGS = "receiver.json"
+_FORMAT_VERSION = 1
+_VALUES_PER_BATCH = 2**20
+NO_HEAD = "a task-agnostic model has no head; give one from `nvdp fit` as --model, or to evaluate --receiver"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Receiver:
+    """Predicts from the releases of one model. Get one from `Receiver.load`, `Model.receiver` or `fit`.
+
+    A release made by another model raises ValueError.
+
+    Attributes:
+        model_id: The random, public name of the model.
+    """
+
+    model_id: str
+    _task: _tasks.Task
+    _row_shape: tuple[int, int]
+    _variables: Any = dataclasses.field(repr=False)
+    _label_column: str | None = None  # of a receiver's own labels
+    _privacy: PrivacyRecord | None = None  # of a head fresh from `fit`
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, spelled as in the training data. Empty for regression."""
+        return self._task.labels if isinstance(self._task, _tasks.Classes) else ()
+
+    def probabilities(self, release: Release) -> np.ndarray:
+        """[N, classes], in the order of `labels`."""
+        if not self.labels:
+            raise ValueError("this receiver predicts scores, which have no probabilities; use predict")
+        return special.softmax(self._outputs(self._checked(release)), axis=1)
+
+    def predict(self, release: Release) -> list[str] | list[float]:
+        """The likeliest label of each row, or its expected score."""
+        return self._task.predictions(self._outputs(self._checked(release)))
+
+    def _checked(self, release: Release) -> Sample:
+        self._require_model(release.model_id)
+        if (shape := release.sample.z.shape[1:]) != self._row_shape:
+            raise ValueError(f"the release has rows of shape {shape}, but its model makes {self._row_shape}")
+        return release.sample
+
+    def _require_model(self, model_id: str) -> None:
+        if model_id != self.model_id:
+            raise ValueError(
+                f"the release is made by another model (id {model_id}) than this receiver's "
+                f"(id {self.model_id}); use a receiver of the model that makes it"
+            )
+
+    def _outputs(self, sample: Sample) -> np.ndarray:
+        return outputs(Head(self._task.outputs), self._variables, sample)
+
+    def save(self, folder: str | Path) -> None:
+        """Writes a new folder."""
+        slots, dim = self._row_shape
+        settings = {"model_id": self.model_id, **self._task.to_dict(), "slots": slots, "dim": dim}
+        if self._label_column is not None:
+            settings["label_column"] = self._label_column
+        with files.staged(Path(folder)) as draft:
+            draft.mkdir()
+            files.write_json(draft / _SETTINGS, {"format_version": _FORMAT_VERSION, **settings})
+            _stored.write_variables(draft / checkpoints.WEIGHTS, self._variables)
+            if self._privacy:
+                self._privacy.write(draft)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Receiver":
+        """Reads a model's folder, a copy of its `receiver` folder alone, or what `nvdp fit` wrote."""
+        folder = Path(folder)
+        if not folder.is_dir():
+            raise FileNotFoundError(f"model {folder} does not exist or is not a folder")
+        if (folder / FOLDER).is_dir():
+            folder /= FOLDER
+        elif (folder / _stored.MODEL_SETTINGS).is_file():
+            raise FileNotFoundError(f"{folder} has no {FOLDER} folder: {NO_HEAD}")
+        stored = files.read_json(path := folder / _SETTINGS)
+        formats.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
+        with formats.parsing(path):
+            model_id, task = _stored.text(stored, "model_id"), _tasks.from_dict(stored)
+            slots, dim = (checks.integer(key, stored[key]) for key in ("slots", "dim"))
+            column = _stored.text(stored, "label_column") if "label_column" in stored else None
+        like = head_shapes(task.outputs, slots=slots, dim=dim)
+        variables = _stored.read_variables(folder / checkpoints.WEIGHTS, like)
+        return cls(
+            model_id=model_id, _task=task, _row_shape=(slots, dim), _variables=variables, _label_column=column
+        )
+
+
+def outputs(head: Head, variables: Any, sample: Sample) -> np.ndarray:
+    """The head's outputs for each row, computed a batch at a time."""
+    sample = jax.tree.map(np.asarray, sample)
+    rows, slots, dim = sample.z.shape
+    result, size = np.empty((rows, head.outputs), np.float32), max(1, _VALUES_PER_BATCH // (slots * dim))
+    for part in blocks(rows, size):
+        result[part] = _apply(head, variables, jax.tree.map(lambda field, part=part: field[part], sample))
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(head: Head, variables: Any, sample: Sample) -> Any:
+    return head.apply(variables, sample)

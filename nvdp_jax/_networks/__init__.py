@@ -1,0 +1,1 @@
+"""The Flax modules between an encoder's states and a prediction."""

@@ -1,0 +1,147 @@
+"""The two trained halves of the private model. Only a `Sample` passes from one to the other.
+
+Stored models depend on these layers' names and sizes.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nvdp_jax._networks.denoising_attention import DenoisingAttention
+from nvdp_jax._networks.nvib import NVIB
+from nvdp_jax._privacy.limits import Bounds, Range
+from nvdp_jax._privacy.mechanisms import Mechanism
+from nvdp_jax._privacy.posteriors import Posterior, Sample, clip_posterior
+
+_WIDTH = 64
+_HEADS = 4
+
+
+class Packed(NamedTuple):
+    """The tokens of a batch laid end to end, so that one compiled program serves texts of any lengths."""
+
+    states: jax.Array | np.ndarray  # [T, H]
+    owner: jax.Array | np.ndarray  # [T]: each token's row, or -1 for padding
+    second: jax.Array | np.ndarray  # [T]: True on a pair's second text
+
+
+class Sender(nn.Module):
+    """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits.
+
+    If `averaged`, it reads only the direction of each text's mean state. That leaves less to learn, and
+    needs no scale from the data, which suits private training.
+    """
+
+    mechanism: Mechanism
+    paired: bool = False
+    averaged: bool = False
+
+    @nn.compact
+    def __call__(self, tokens: Packed, rows: int, gain: jax.Array | None = None) -> Posterior:
+        """`gain` [rows, H] multiplies each row's states: it is the dropout of training."""
+        states, owner, second = _averaged(tokens, rows, 1 + self.paired) if self.averaged else tokens
+        chex.assert_shape(states, (*owner.shape, None))
+        centre = self.variable("constants", "centre", jnp.zeros, states.shape[-1:]).value
+        scale = self.variable("constants", "scale", jnp.ones, ()).value
+        standard = (states.astype(jnp.float32) - centre) / scale
+        standard = unit_size(standard) if self.averaged else standard
+        x = nn.gelu(nn.Dense(_WIDTH, name="token")(standard if gain is None else standard * gain[owner]))
+        queries = self.param("queries", nn.initializers.normal(0.02), (_WIDTH, self.mechanism.slots))
+        pooled = _pool(x, x @ queries, jnp.asarray(owner), rows)
+        if self.paired:
+            likeness = _likeness(standard, jnp.asarray(owner), jnp.asarray(second), rows, gain)
+            pooled += nn.gelu(nn.Dense(_WIDTH, name="pair")(likeness))[:, None]
+        posterior = NVIB(self.mechanism.dim, _WIDTH // _HEADS, initial_std=1.0, name="nvib")(pooled)
+        limits = self.mechanism.limits
+        return _into_box(posterior, limits) if isinstance(limits, Bounds) else _onto_sphere(posterior)
+
+
+def unit_size(x: jax.Array | np.ndarray) -> jax.Array:
+    """Vectors scaled to a mean square of 1."""
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-6)
+
+
+def _text_sums(tokens: Packed, rows: int, texts: int) -> jax.Array:
+    """[rows, texts, H]: the sum of each text's states."""
+    text = jnp.where(tokens.owner < 0, -1, texts * tokens.owner + tokens.second)
+    return jax.ops.segment_sum(tokens.states.astype(jnp.float32), text, rows * texts).reshape(rows, texts, -1)
+
+
+def _averaged(tokens: Packed, rows: int, texts: int) -> Packed:
+    """One token for each text: its mean state, at unit size."""
+    owner, text = np.divmod(np.arange(rows * texts), texts)
+    return Packed(unit_size(_text_sums(tokens, rows, texts)).reshape(rows * texts, -1), owner, text == 1)
+
+
+def _pool(values: jax.Array, scores: jax.Array, owner: jax.Array, rows: int) -> jax.Array:
+    """Attention over each row's own tokens: values [T, W] and scores [T, K] to [rows, K, W]."""
+    peak = jax.ops.segment_max(jax.lax.stop_gradient(scores), owner, rows)
+    weights = jnp.exp(jnp.where(owner[:, None] < 0, 0.0, scores - peak[owner]))[..., None]
+    total = jax.ops.segment_sum(weights, owner, rows)  # at least 1, except for a filler row
+    return jax.ops.segment_sum(weights * values[:, None], owner, rows) / jnp.where(total > 0, total, 1.0)
+
+
+def _likeness(
+    x: jax.Array, owner: jax.Array, second: jax.Array, rows: int, gain: jax.Array | None
+) -> jax.Array:
+    """How the mean states of a pair's two texts compare, which pooling all their tokens cannot show."""
+    texts = unit_size(_text_sums(Packed(x, owner, second), rows, 2))
+    gap, product = jnp.abs(texts[:, 0] - texts[:, 1]), texts[:, 0] * texts[:, 1]
+    cosine = jnp.mean(product, axis=-1, keepdims=True)
+    each = jnp.concatenate([gap - 0.5, product - 0.5], axis=-1) * (1 if gain is None else jnp.tile(gain, 2))
+    # One number among hundreds would be learned last, though it says the most.
+    return jnp.concatenate([each / 4, (cosine - 0.5) * math.sqrt(x.shape[-1])], axis=-1)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """[B, T, H] to [B, H], over the tokens kept."""
+    return jnp.sum(jnp.where(mask[..., None], x, 0.0), axis=1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
+
+
+def _onto_sphere(posterior: Posterior) -> Posterior:
+    square = jnp.sum(posterior.mean**2, axis=-1, keepdims=True)
+    return Posterior(posterior.mean * jax.lax.rsqrt(square + 1e-12), jnp.zeros_like(posterior.log_std))
+
+
+def _into_box(posterior: Posterior, bounds: Bounds) -> Posterior:
+    """Squashes deviations and pseudo-counts into their ranges, where a clamp would pass no gradient."""
+
+    def squash(value: jax.Array, ends: Range) -> jax.Array:
+        return math.log(ends[0]) + math.log(ends[1] / ends[0]) * nn.sigmoid(value)
+
+    mean, log_std, log_alpha = posterior
+    log_alpha = None if bounds.alpha is None or log_alpha is None else squash(log_alpha, bounds.alpha)
+    return clip_posterior(Posterior(bounds.mean_norm * mean, squash(log_std, bounds.std), log_alpha), bounds)
+
+
+class Head(nn.Module):
+    """A sample [..., K, d] to [..., outputs]. Its query is a learned constant, and has no residual."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, sample: Sample) -> jax.Array:
+        if sample.z.shape[-2] == 1:
+            x = nn.Dense(_WIDTH, name="slot")(sample.z[..., 0, :])
+        else:
+            query = self.param("query", nn.initializers.normal(1.0), (1, _WIDTH))
+            attended = DenoisingAttention(_WIDTH, _HEADS, name="attention")(query, sample)
+            x = nn.LayerNorm(name="norm")(attended[..., 0, :])
+        x += nn.Dense(_WIDTH, name="mlp_out")(nn.gelu(nn.Dense(_WIDTH, name="mlp_in")(x)))
+        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="logits")(x)
+
+
+def sender_shapes(sender: Sender, *, width: int) -> Any:
+    """The variables of `Sender` for an encoder of this width, as shapes."""
+    tokens = Packed(np.zeros((1, width), np.float32), np.zeros(1, np.int32), np.zeros(1, bool))
+    return jax.eval_shape(lambda: sender.init(jax.random.key(0), tokens, 1))
+
+
+def head_shapes(outputs: int, *, slots: int, dim: int) -> Any:
+    """The variables of `Head`, as shapes."""
+    return jax.eval_shape(lambda: Head(outputs).init(jax.random.key(0), Sample(jnp.zeros((1, slots, dim)))))

@@ -1,0 +1,1 @@
+"""The release mechanisms: limits on a posterior, the noise, and the certificate."""

@@ -1,0 +1,1 @@
+"""The papers' own NVDP model, which has no certificate."""

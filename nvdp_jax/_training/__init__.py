@@ -1,0 +1,1 @@
+"""Training a model, or a receiver's head."""

@@ -1,0 +1,1 @@
+"""Speech encoders, and reading audio clips."""

@@ -1,0 +1,1 @@
+"""What the `dp-tta` commands do, as functions."""

@@ -1,0 +1,218 @@
+"""How a folder is to be adapted: checked before any slow work, then turned into an adapter."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import optax
+
+import dp_jax
+from _dp_io import checks, terminal
+from _dp_io.privacy_record import PrivacyRecord
+from accounting._epsilon.costs import Price
+from tta_jax._core.adapter import Adapter, Privacy
+from tta_jax._default import factory, step_size
+from tta_jax._images import batching
+from tta_jax._published import methods
+from tta_jax._published.factory import adapter
+from tta_jax._published.fisher import fisher_information
+from tta_jax.models import _precision
+from tta_jax.models._classifier import Classifier
+from tta_jax.models._common import early_norms
+
+METHODS: dict[str, Callable[..., methods.Method]] = {
+    "tent": methods.tent,
+    "eata": methods.eata,
+    "sar": methods.sar,
+    "deyo": methods.deyo,
+    "come": methods.come,
+    "deyo-come": lambda: methods.deyo(come=True),
+}
+EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
+MAX_BATCH_SIZE = 4096
+_LEAST_PIECE = 64
+
+_NOT_COVERED = {
+    "image": (
+        "copies of an image, and several images of one person: each file is a separate record",
+        "the number of images",
+    ),
+    "person": (
+        "a person who has two folders, and copies of their images in another person's folder",
+        "the number of people",
+    ),
+}
+_NEVER_COVERED = (
+    "other runs on the same images, whose costs add to this one",
+    "whatever the first source model had already learned",
+    "predictions, scores, reports and warnings",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `dp-tta adapt`, under the same names. Either `epsilon` or `no_privacy` is required."""
+
+    epsilon: float | None = None
+    delta: float = 1e-6
+    no_privacy: bool = False
+    insecure_seed: int | None = None
+    method: str = "default"
+    balanced: bool = False
+    batch_size: int = 64
+    window: int | None = None
+    learning_rate: float | None = None
+    clip_norm: float | None = None
+    fisher_images: str | Path | None = None
+    precision: str = "auto"
+    group_by: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.no_privacy == (self.epsilon is not None):
+            raise ValueError("give either --epsilon or, for a run without a guarantee, --no-privacy")
+        if self.method not in ("default", *METHODS):
+            raise ValueError(f"unknown method '{self.method}'; choose from default, {', '.join(METHODS)}")
+        if self.method == "default" and {self.window, self.learning_rate, self.clip_norm} != {None}:
+            raise ValueError(
+                "--window, --learning-rate and --clip-norm need a --method; the default sets its own"
+            )
+        if self.balanced and self.method != "default":
+            raise ValueError("--balanced applies to the default method only")
+        if self.fisher_images is not None and self.method != "eata":
+            raise ValueError("--fisher-images applies to --method eata only")
+        if self.group_by not in (None, "folder"):
+            raise ValueError(f"--group-by takes only `folder`, for one a person; got {self.group_by!r}")
+        if self.group_by and self.no_privacy and self.method != "default":
+            raise ValueError(
+                "--group-by needs --epsilon or the default method; the original forms have no slots"
+            )
+        if checks.integer("--batch-size", self.batch_size) > MAX_BATCH_SIZE:
+            raise ValueError(f"--batch-size must be at most {MAX_BATCH_SIZE}, got {self.batch_size}")
+        if self.window is not None:
+            checks.integer("--window", self.window)
+        if self.learning_rate is not None:
+            checks.positive("--learning-rate", self.learning_rate)
+        checks.seed("--insecure-seed", self.insecure_seed)
+        checks.probability("delta", self.delta)
+        _precision.check(self.precision)
+        self._privacy()
+
+    @property
+    def unit(self) -> str:
+        return "person" if self.group_by else "image"
+
+    @property
+    def price(self) -> Price | None:
+        """What the run will cost a record; None if it has no guarantee."""
+        return price_of(self._privacy())
+
+    @property
+    def batches_per_update(self) -> int:
+        return self.window or math.ceil(step_size.RECORDS_PER_UPDATE / self.batch_size)
+
+    def pieces(self, classifier: Classifier) -> int:
+        """In how many equal steps a named method reads a batch, to save memory.
+
+        Only the private forms can take pieces: in the original ones, a batch's examples act on each other.
+        """
+        if self.epsilon is None or self.method == "default":
+            return 1
+        least = max(_LEAST_PIECE, batching.microbatch_size(classifier))
+        return max((n for n in range(1, self.batch_size // least + 1) if self.batch_size % n == 0), default=1)
+
+    def _privacy(self) -> Privacy:
+        sum_of: dict[str, Any] = {
+            "clip_norm": step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm,
+            "batch_size": self.batch_size * self.batches_per_update,
+        }
+        if self.epsilon is None:
+            return None if self.clip_norm is None else dp_jax.ClipOnly(**sum_of)
+        gaussian = dp_jax.Gaussian.calibrate(self.epsilon, delta=self.delta, **sum_of)
+        return dataclasses.replace(gaussian, insecure_seed=self.insecure_seed)
+
+    def adapter_for(self, classifier: Classifier, records: int) -> Adapter:
+        privacy, microbatch_size = self._privacy(), batching.microbatch_size(classifier)
+        if self.method == "default":
+            slots = max(records, step_size.RECORDS_PER_UPDATE)  # a shorter stream is padded
+            noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
+            classes = len(classifier.labels)
+            if self.balanced and not factory.balances(noise, records, classes):
+                terminal.warn(
+                    f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
+                )
+            return factory.build(
+                classifier.apply,
+                noise,
+                slots,
+                classes,
+                self.balanced,
+                None,
+                microbatch_size,
+                self.insecure_seed,
+            )
+        if privacy is not None and self.learning_rate is None:
+            optimizer = step_size.sgd(privacy, records)
+        else:
+            published = 0.001 * self.batch_size * self.batches_per_update / 64
+            optimizer = optax.sgd(self.learning_rate or published, step_size.MOMENTUM)
+        penalty = (
+            {"fisher": public_fisher(classifier, Path(self.fisher_images))} if self.fisher_images else {}
+        )
+        return adapter(
+            classifier.apply,
+            METHODS[self.method](**penalty),
+            optimizer,
+            privacy=privacy,
+            trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
+            window=self.batches_per_update * self.pieces(classifier),
+            microbatch_size=microbatch_size,
+        )
+
+    def record(self, used: Adapter) -> PrivacyRecord:
+        """The guarantee, computed from the very mechanism that drew the noise."""
+        mechanism: dict[str, Any] = {"name": "none", "method": self.method}
+        privacy, epsilon = used.privacy, used.epsilon(delta=self.delta)
+        if privacy is not None:
+            mechanism |= {
+                "name": "clip_only",
+                "clip_norm": privacy.clip_norm,
+                "batch_size": privacy.batch_size,
+            }
+        if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier:
+            mechanism |= {
+                "name": "gaussian",
+                "noise_multiplier": privacy.noise_multiplier,
+                "correlation": privacy.correlation,
+                "seeded": privacy.insecure_seed is not None,
+            }
+        fisher = ("the images given as --fisher-images",) if self.fisher_images else ()
+        limits = _NOT_COVERED[self.unit] + _NEVER_COVERED + fisher
+        return PrivacyRecord(
+            epsilon=epsilon,
+            delta=self.delta,
+            adjacency="replace_one",
+            unit=self.unit,
+            mechanism=mechanism,
+            not_covered=limits if math.isfinite(epsilon) else ("everything: this run has no guarantee",),
+        )
+
+
+def price_of(privacy: Privacy) -> Price | None:
+    if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier and privacy.insecure_seed is None:
+        return Price.of_sums(privacy.noise_multiplier)
+    return None
+
+
+def public_fisher(classifier: Classifier, folder: Path) -> Any:
+    paths = batching.find(folder)
+    batching.require_readable(paths, classifier, folder)
+    # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
+    batches = batching.batches(batching.shuffled(paths, 0), classifier, 64, "Reading the public images")
+    return fisher_information(
+        classifier.apply,
+        classifier.params,
+        (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
+        microbatch_size=batching.microbatch_size(classifier),
+    )

@@ -1,0 +1,45 @@
+"""The model that a run starts from, if that was itself adapted."""
+
+from pathlib import Path
+
+from _dp_io import checkpoints, privacy_record, terminal
+from _dp_io.privacy_record import PrivacyRecord
+from accounting._ledger.charging import Claim
+from accounting._statements import chains
+
+
+def read(model: str | Path, unit: str) -> PrivacyRecord | None:
+    """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
+    path, sure = checkpoints.look_for(model, privacy_record.FILE_NAME)
+    if path is None:
+        if not sure:
+            terminal.warn(
+                f"the Hub cannot be asked whether {model} has a {privacy_record.FILE_NAME}; if it was itself "
+                "adapted, the epsilon reported here leaves that out"
+            )
+        return None
+    parent = PrivacyRecord.read(path.parent)
+    if parent.private:
+        chains.check_parent(parent, unit, source=model)
+    return parent
+
+
+def records_are_new(parent: PrivacyRecord, claim: Claim | None, *, declared: bool, model: str | Path) -> bool:
+    """Whether no record of this run was in any run behind `parent`. Tells the operator what follows."""
+    if not parent.private:
+        terminal.warn(f"{model} was adapted without a guarantee, so the new model has none either")
+        return False
+    runs = [link.run_id for link in chains.links(parent)]
+    if claim and claim.overlaps(runs):
+        if declared:
+            raise ValueError(f"the ledger shows that {model} has used some of these; leave out --new-records")
+    elif claim and claim.holds(runs):
+        return True
+    if claim and not claim.holds(runs):
+        terminal.warn(f"the ledger lacks a run that made {model}, so budgets do not count what that run cost")
+    if not declared:
+        terminal.warn(
+            f"{model} was itself adapted, and its cost adds to this run's, unless --new-records declares, "
+            "or a ledger shows, that it used none of these records"
+        )
+    return declared

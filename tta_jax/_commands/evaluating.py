@@ -1,0 +1,62 @@
+"""Accuracy on labelled images, alone or against the source model. It is not private."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from tta_jax._commands import predicting
+from tta_jax._images import batching, class_folders
+from tta_jax.models._classifier import load_classifier
+
+
+class Estimate(NamedTuple):
+    """A fraction and its 95% interval."""
+
+    score: float
+    interval: tuple[float, float]
+
+
+class Evaluation(NamedTuple):
+    """Top-1 accuracy over the readable images. `source` and `gain` are None without a source model."""
+
+    records: int
+    accuracy: Estimate
+    source: Estimate | None = None
+    gain: Estimate | None = None
+
+
+def accuracy(correct: np.ndarray) -> Estimate:
+    """With Wilson's interval."""
+    interval = stats.binomtest(int(correct.sum()), correct.size).proportion_ci(method="wilson")
+    return Estimate(float(correct.mean()), (float(interval.low), float(interval.high)))
+
+
+def gain(correct: np.ndarray, baseline: np.ndarray) -> Estimate:
+    """The difference in accuracy on the same images, with Agresti and Min's (2005) paired interval."""
+    won, lost, count = np.sum(correct & ~baseline) + 0.5, np.sum(~correct & baseline) + 0.5, correct.size + 2
+    centre = float(won - lost) / count
+    margin = 1.959964 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
+    return Estimate(float(won - lost) / correct.size, (max(centre - margin, -1.0), min(centre + margin, 1.0)))
+
+
+def evaluate_folder(
+    images: str | Path, *, model: str | Path, source: str | Path | None = None, precision: str = "auto"
+) -> Evaluation:
+    """Scores a model on one folder of images a class, each named by label, wnid or class index."""
+    folder = Path(images)
+    paths = batching.find(folder)
+    classifiers = [load_classifier(name) for name in ([model] if source is None else [model, source])]
+    if classifiers[0].labels != classifiers[-1].labels:
+        raise ValueError(f"{model} and {source} have different classes, so they cannot be compared")
+    truth = np.array(class_folders.true_classes(paths, folder, classifiers[0].labels))
+    predicted = np.array(
+        [[p.class_index for p in predicting.predict(c, paths, folder, precision)] for c in classifiers],
+        float,
+    )
+    correct = (predicted == truth)[:, ~np.isnan(predicted).any(axis=0)]
+    if source is None:
+        return Evaluation(correct.shape[1], accuracy(correct[0]))
+    return Evaluation(correct.shape[1], accuracy(correct[0]), accuracy(correct[1]), gain(*correct))

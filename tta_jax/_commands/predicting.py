@@ -1,0 +1,54 @@
+"""A model's predictions for a folder. They reveal the images, so they are for the operator alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from _dp_io import files
+from _dp_nn.local_devices import LocalDevices
+from tta_jax._core import objectives
+from tta_jax._images import batching
+from tta_jax.models import _precision
+from tta_jax.models._classifier import Classifier, load_classifier
+
+
+class Prediction(NamedTuple):
+    """One image's most likely class. For an unreadable image, all but `path` is None."""
+
+    path: str  # within the folder
+    class_index: int | None = None
+    label: str | None = None
+    confidence: float | None = None
+
+
+def from_logits(
+    paths: Sequence[Path], readable: np.ndarray, logits: jax.Array, labels: Sequence[str], folder: Path
+) -> Iterator[Prediction]:
+    probabilities = np.asarray(objectives.probabilities(logits))
+    for path, was_read, p in zip(paths, readable, probabilities, strict=False):  # padding has no path
+        name, best = path.relative_to(folder).as_posix(), int(p.argmax())
+        yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if was_read else Prediction(name)
+
+
+def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precision: str) -> list[Prediction]:
+    batching.require_readable(paths, classifier, folder)
+    apply, size, devices = jax.jit(classifier.apply), batching.microbatch_size(classifier), LocalDevices()
+    params = devices.copy(_precision.cast(classifier.params, precision))
+    groups, predictions = batching.cut(paths, size), list[Prediction]()
+    for group, batch in zip(groups, batching.read(groups, classifier, size, "Predicting"), strict=True):
+        logits = apply(params, devices.split(batch.pixels))
+        predictions += from_logits(group, batch.readable, logits, classifier.labels, folder)
+    return predictions
+
+
+def predict_folder(images: str | Path, *, model: str | Path, precision: str = "auto") -> list[Prediction]:
+    """Classifies every image under a folder, in sorted order, without adapting."""
+    paths = batching.find(Path(images))
+    return predict(load_classifier(model), paths, Path(images), precision)
+
+
+def write(path: Path, predictions: Iterable[Prediction]) -> None:
+    files.write_csv(path, Prediction._fields, predictions)

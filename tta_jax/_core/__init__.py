@@ -1,0 +1,1 @@
+"""The adaptation step that every method shares."""

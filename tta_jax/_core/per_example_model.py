@@ -1,0 +1,44 @@
+"""A user's model as adaptation sees it: a function of the adapted parameters and one example."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dp_jax._gradients.clipping import widen
+from tta_jax._core import objectives, parameters
+from tta_jax._core.parameters import Adapted
+
+PyTree = Any
+ApplyFn = Callable[[PyTree, PyTree], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    apply_fn: ApplyFn
+    params: PyTree
+
+    def logits(self, adapted: Adapted, example: PyTree) -> jax.Array:
+        """One example's logits [K], from a batch of one, so that no layer can mix examples."""
+        logits = self.apply_fn(
+            parameters.merge(self.params, adapted), jax.tree.map(lambda x: x[None], example)
+        )
+        if getattr(logits, "ndim", None) not in (1, 2) or len(logits) != 1:
+            raise ValueError(
+                f"apply_fn must return logits [B, K], got {jax.tree.map(jnp.shape, logits)} for B = 1"
+            )
+        return widen(logits.reshape(-1))
+
+    def shuffled_logits(self, adapted: Adapted, example: PyTree, key: jax.Array, grid: int | None) -> Any:
+        """The logits of the image with its tiles shuffled, without a gradient; None without a grid."""
+        if grid is None:
+            return None
+        return self.logits(jax.lax.stop_gradient(adapted), objectives.shuffle_tiles(key, example, grid))
+
+    def source(self, adapted: Adapted) -> Adapted:
+        """The values from which `adapted` started."""
+        return {
+            name: widen(leaf) for name, leaf in parameters.by_name(self.params).items() if name in adapted
+        }

@@ -1,0 +1,56 @@
+"""What all private rules share: each example gives a vector of its own, which is clipped and then summed."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+import dp_jax
+from dp_jax._gradients import ghost_norms, isolation
+from tta_jax._core.adapter import AdapterState, Rule
+from tta_jax._core.parameters import Adapted
+from tta_jax._core.per_example_model import Model
+
+PyTree = Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PerExampleRule(Rule):
+    privacy: dp_jax.Gaussian
+    select: Callable[[PyTree], Adapted]
+    microbatch_size: int | None
+    ghost_clipping: bool
+
+    @abc.abstractmethod
+    def contribution(
+        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
+        """What one example gives before clipping, and its logits. `key` is its public randomness."""
+
+    @abc.abstractmethod
+    def clip_and_sum(self, model: Model, contributions: PyTree, keep: jax.Array) -> PyTree:
+        """The sum of the contributions kept, each clipped to the mechanism's norm."""
+
+    def gather(
+        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+    ) -> tuple[PyTree, ...]:
+        def per_example(slot: PyTree) -> tuple[PyTree, jax.Array]:
+            return self.contribution(model, state, *slot)
+
+        def add(total: PyTree, contributions: PyTree, keep: jax.Array) -> PyTree:
+            return optax.tree.add(
+                total, optax.tree.cast_like(self.clip_and_sum(model, contributions, keep), total)
+            )
+
+        total, logits = isolation.isolated_sum(
+            ghost_norms.factored(per_example) if self.ghost_clipping else per_example,
+            add,
+            self.zeros(state.adapted),
+            (inputs, state.slot_keys(mask.size)),
+            mask,
+            microbatch_size=self.microbatch_size,
+        )
+        return total, state.memory, logits

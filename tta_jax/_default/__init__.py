@@ -1,0 +1,1 @@
+"""The default method, whose settings follow from public facts."""

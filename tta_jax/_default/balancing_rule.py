@@ -1,0 +1,111 @@
+"""The default for a model with few classes: even out its predictions, and sharpen them within a bound.
+
+Each example gives a gradient, a class histogram and a piece of evidence. Their squared norms share the one
+clip norm, so a single noisy sum pays for all three.
+"""
+
+import dataclasses
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dp_jax._gradients import clipping
+from dp_jax._sharding import mesh_axes
+from tta_jax._core import objectives, parameters
+from tta_jax._core.adapter import AdapterState
+from tta_jax._core.parameters import Adapted
+from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_rule import PerExampleRule
+from tta_jax._default import class_offsets, step_size
+
+PyTree = Any
+
+_TEMPERATURE = 2.0  # lets confident examples, which are mostly right, have a gradient too
+
+
+class Parts(NamedTuple):
+    gradient: PyTree
+    excess: Any
+    evidence: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewClassesRule(PerExampleRule):
+    classes: int
+    balanced: bool
+
+    def _norms(self, steers: bool) -> Parts:
+        """Each part's clip norm. The squares add up to the mechanism's. Only a head's bias can be steered."""
+        shares = (1.0, 0.0, 0.0) if not steers else (0.3, 0.7, 0.0) if self.balanced else (0.2, 0.4, 0.4)
+        return Parts(*(self.privacy.clip_norm * math.sqrt(share) for share in shares))
+
+    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, class_offsets.Balance]:
+        if not (bias := parameters.head_bias(params, self.classes)) and self.balanced:
+            warnings.warn(
+                f"balanced=True has no effect: no single dense layer has a bias for {self.classes} classes",
+                stacklevel=3,
+            )
+        return self.select(params) | bias, optax.EmptyState(), class_offsets.start(self.classes)
+
+    def zeros(self, adapted: Adapted) -> Parts:
+        evidence = None if self.balanced else jnp.zeros((), jnp.float32)
+        return Parts(optax.tree.zeros_like(adapted), jnp.zeros(self.classes, jnp.float32), evidence)
+
+    def contribution(
+        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+    ) -> tuple[Parts, jax.Array]:
+        bias = {name: state.adapted[name] for name in parameters.head_bias(model.params, self.classes)}
+        balance, norms = state.memory, self._norms(bool(bias))
+
+        def loss(adapted: Adapted) -> tuple[jax.Array, jax.Array]:
+            logits = model.logits(adapted | bias, example)  # only the histogram moves the head's bias
+            return objectives.entropy(logits / _TEMPERATURE), logits
+
+        gradient, logits = jax.grad(loss, has_aux=True)(mesh_axes.local_copy(state.adapted, example))
+        full = objectives.class_logits(logits)
+        if len(full) != self.classes:
+            raise ValueError(f"classes={self.classes}, but the model has {len(full)}")
+        excess, evidence = class_offsets.statistics(balance, full - balance.applied)
+        return Parts(
+            gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence
+        ), logits
+
+    def clip_and_sum(self, model: Model, contributions: Parts, keep: jax.Array) -> Parts:
+        norms = self._norms(bool(parameters.head_bias(model.params, self.classes)))
+        return Parts._make(
+            clipping.clip_and_sum(part, norm, keep)
+            if norm
+            else jax.tree.map(lambda x: jnp.zeros_like(x[0]), part)
+            for part, norm in zip(contributions, norms, strict=True)
+        )
+
+    def update(self, model: Model, state: AdapterState, mean: Parts) -> AdapterState:
+        bias, window = parameters.head_bias(model.params, self.classes), self.privacy.batch_size
+        norms, balance = self._norms(bool(bias)), state.memory
+        # A window may be overfull. Masked slots count too, so its size is public.
+        slots = state.window.filled if state.window else window
+        mean = optax.tree.scale(window / slots, mean)
+        noise = self.privacy.noise_multiplier * self.privacy.clip_norm / slots
+        if norms.excess:
+            balance = class_offsets.step(balance, mean.excess / norms.excess)
+            sampling = jax.lax.rsqrt(jnp.float32(self.classes * slots))
+            balance = class_offsets.apply_shrunk(balance, jnp.hypot(noise / norms.excess, sampling))
+        if norms.evidence:
+            balance = class_offsets.keep_if_safe(
+                balance, mean.evidence / norms.evidence, noise / norms.evidence
+            )
+
+        # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
+        radius = step_size.radius(self.classes) * (2 if self.balanced and bias else 1)
+        by_path = 0.3 * math.sqrt(optax.tree.size(state.adapted)) / norms.gradient
+        rate = radius / jnp.maximum(1 / by_path, noise / 0.4)
+        moved = optax.tree.add_scale(state.adapted, -rate, mean.gradient)
+        adapted = step_size.within(radius, moved | bias, model.source(moved))
+        for name, source in bias.items():
+            offset = balance.applied if source.size > 1 else jnp.diff(balance.applied)
+            adapted[name] = source + offset
+        return optax.tree.cast_like(state.replace(adapted=adapted, memory=balance), state)

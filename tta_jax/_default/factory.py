@@ -1,0 +1,126 @@
+"""Private adaptation whose settings follow from public facts alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import dp_jax
+from _dp_io import checks
+from dp_jax._gradients import microbatches
+from tta_jax._core import parameters
+from tta_jax._core.adapter import Adapter, AdapterState, Rule
+from tta_jax._core.parameters import Adapted, Selector
+from tta_jax._core.per_example_model import ApplyFn, Model
+from tta_jax._default import class_offsets, step_size
+from tta_jax._default.balancing_rule import FewClassesRule
+from tta_jax._published.methods import tent
+from tta_jax._published.private_rule import PrivateRule
+
+_CORRELATION = 0.9
+_FEW_CLASSES = 40
+_LEAST_UPDATES = 4
+
+
+def default_adapter(
+    apply_fn: ApplyFn,
+    *,
+    epsilon: float,
+    delta: float,
+    records: int,
+    classes: int,
+    features_fn: Callable[[Any, Any], jax.Array] | None = None,
+    balanced: bool = False,
+    trainable: Selector | None = None,
+    microbatch_size: int | None = None,
+    ghost_clipping: bool = True,
+    insecure_seed: int | None = None,
+) -> Adapter:
+    """The adapter that `dp-tta adapt` uses. It needs no tuning, and takes batches of any size.
+
+    It updates at most once a batch, so it learns best from batches no larger than `privacy.batch_size`.
+
+    With up to 40 classes and enough records, it evens out the predicted classes through the head's bias,
+    if a private test finds that safe, and takes small entropy steps. Otherwise it is Tent with correlated
+    noise. Either way the parameters stay within a public distance of the source model, and everything
+    that steers it passes through the one mechanism `adapter.privacy`.
+
+    Args:
+        apply_fn: As in `adapter`.
+        epsilon: The guarantee for replacing one record, over all the models along the stream.
+        delta: The probability allowed beyond that bound.
+        records: The stream's length, which is public. It sets the step size; the guarantee holds for any
+            length, provided that no record is used twice. Records that do not fill a last window of
+            `privacy.batch_size` are predicted but not learned from, unless masked slots follow.
+        classes: The number of classes; 2 for a single logit.
+        features_fn: Optional, and not called: the logits hold all that this adapter needs.
+        balanced: Declares that all classes are about equally common in the stream. It skips the private
+            test and gains more, but does harm if it is false. It has no effect where Tent is used.
+        trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
+        microbatch_size: As in `adapter`.
+        ghost_clipping: As in `adapter`.
+        insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
+    """
+    noise = dp_jax.Gaussian.calibrate(epsilon, delta=delta, clip_norm=1.0, batch_size=1).noise_multiplier
+    return build(
+        apply_fn, noise, records, classes, balanced, trainable, microbatch_size, insecure_seed, ghost_clipping
+    )
+
+
+def balances(noise_multiplier: float, records: int, classes: int) -> bool:
+    """Whether the stream is long enough, for its classes and noise, to steer by a histogram."""
+    return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * class_offsets.window(
+        classes, noise_multiplier
+    )
+
+
+def build(
+    apply_fn: ApplyFn,
+    noise_multiplier: float,
+    records: int,
+    classes: int,
+    balanced: bool,
+    trainable: Selector | None,
+    microbatch_size: int | None,
+    insecure_seed: int | None,
+    ghost_clipping: bool = True,
+) -> Adapter:
+    records, classes = checks.integer("records", records), max(2, checks.integer("classes", classes))
+    microbatches.check_microbatch_size(microbatch_size)
+    privacy = dp_jax.Gaussian(
+        clip_norm=step_size.CLIP_NORM,
+        noise_multiplier=noise_multiplier,
+        batch_size=step_size.RECORDS_PER_UPDATE,
+        correlation=_CORRELATION,
+        insecure_seed=insecure_seed,
+    )
+    select = functools.partial(parameters.select, trainable=trainable, or_biases=True)
+    common: dict[str, Any] = {
+        "select": select,
+        "microbatch_size": microbatch_size,
+        "ghost_clipping": ghost_clipping,
+    }
+    rule: Rule
+    if balances(noise_multiplier, records, classes):
+        # Each step answers the last histogram, so noise has only a few steps to cancel over.
+        privacy = dataclasses.replace(
+            privacy, batch_size=class_offsets.window(classes, noise_multiplier), correlation=0.5
+        )
+        rule = FewClassesRule(privacy=privacy, classes=classes, balanced=balanced, **common)
+    else:
+        optimizer, radius = step_size.sgd(privacy, records), step_size.radius(classes)
+        rule = BoundedRule(method=tent(), optimizer=optimizer, privacy=privacy, radius=radius, **common)
+    return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BoundedRule(PrivateRule):
+    radius: float
+
+    def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
+        state = super().update(model, state, mean)
+        return state.replace(
+            adapted=step_size.within(self.radius, state.adapted, model.source(state.adapted))
+        )

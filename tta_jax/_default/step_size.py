@@ -1,0 +1,50 @@
+"""How fast and how far parameters move, from public facts: records, classes, parameters and noise."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import dp_jax
+from tta_jax._core.parameters import Adapted
+
+CLIP_NORM = 0.1  # so small that nearly every gradient is clipped, and only its direction counts
+MOMENTUM = 0.9
+RECORDS_PER_UPDATE = 64
+
+# Both limits are on the root mean square change of a parameter over the whole stream.
+_PATH = 0.022  # if every gradient of 1,024 records agreed; it grows with the root of the stream's length
+_NOISE = 0.02  # from the noise alone
+_LONGEST = 10**6  # updates; beyond it the step no longer shrinks
+
+
+def sgd(mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> optax.GradientTransformation:
+    """SGD with momentum, at the largest rate that keeps both the path and the noise within their limits."""
+    updates = min(math.ceil(records / mechanism.batch_size), _LONGEST)
+    # How far a unit gradient has moved the parameters after 1, 2, ... updates.
+    response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
+    by_path = _PATH * math.sqrt(records / 1024) / response.sum()
+    by_noise = math.inf
+    if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
+        mixed = np.convolve(response, [1, -mechanism.correlation])[:updates]
+        spread = np.linalg.norm(mixed) / math.sqrt(1 - mechanism.correlation**2)
+        by_noise = _NOISE * mechanism.batch_size / (mechanism.noise_multiplier * float(spread))
+
+    def scale(direction: optax.Updates, _: optax.Params) -> optax.Updates:
+        rate = min(by_path * math.sqrt(optax.tree.size(direction)), by_noise) / mechanism.clip_norm
+        return optax.tree.scale(float(rate), direction)
+
+    return optax.chain(optax.sgd(1.0, MOMENTUM), optax.stateless(scale))
+
+
+def radius(classes: int) -> float:
+    """How far parameters may stray, as a root mean square. The fewer the classes, the nearer is collapse."""
+    return 0.013 * math.log(classes)
+
+
+def within(radius: float, adapted: Adapted, source: Adapted) -> Adapted:
+    """The point nearest to `adapted` whose root mean square distance from `source` is at most `radius`."""
+    change = optax.tree.sub(adapted, source)
+    limit = radius * math.sqrt(optax.tree.size(change))
+    return optax.tree.add_scale(source, limit / jnp.maximum(optax.tree.norm(change), limit), change)

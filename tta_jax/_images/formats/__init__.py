@@ -1,0 +1,1 @@
+"""Readers for the image files that Pillow cannot open as they are."""

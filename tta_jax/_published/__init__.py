@@ -1,0 +1,1 @@
+"""The published methods (Tent, EATA, SAR, DeYO and COME), with and without privacy."""

@@ -1,0 +1,61 @@
+"""The private form of every method (DP-TTA, arXiv 2606.01908).
+
+An example's contribution depends only on that example, public values and earlier noisy gradients.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+
+from dp_jax._gradients import clipping
+from dp_jax._sharding import mesh_axes
+from tta_jax._core.adapter import AdapterState
+from tta_jax._core.parameters import Adapted
+from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_rule import PerExampleRule
+from tta_jax._published.methods import Method
+
+PyTree = Any
+
+
+def uphill(adapted: Adapted, gradient: Adapted, rho: float) -> Adapted:
+    """SAR's point: a distance `rho` from `adapted`, along `gradient`."""
+    return optax.tree.add_scale(adapted, rho / (optax.tree.norm(gradient) + 1e-12), gradient)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivateRule(PerExampleRule):
+    method: Method
+    optimizer: optax.GradientTransformation
+
+    def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, PyTree]:
+        adapted = self.select(params)
+        last_gradient = self.zeros(adapted) if self.method.rho else None
+        return adapted, self.optimizer.init(adapted), last_gradient
+
+    def zeros(self, adapted: Adapted) -> Adapted:
+        return optax.tree.zeros_like(adapted)
+
+    def contribution(
+        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+    ) -> tuple[Adapted, jax.Array]:
+        method = self.method
+
+        def loss(point: Adapted) -> tuple[jax.Array, jax.Array]:
+            logits = model.logits(point, example)
+            value, _ = method.score(logits, model.shuffled_logits(point, example, key, method.grid))
+            # SAR predicts where the parameters really are.
+            return value, model.logits(state.adapted, example) if method.rho else logits
+
+        # This batch's own gradient would let one example move every other example's term.
+        point = uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted
+        return jax.grad(loss, has_aux=True)(mesh_axes.local_copy(point, example))
+
+    def clip_and_sum(self, model: Model, contributions: Adapted, keep: jax.Array) -> Adapted:
+        return clipping.clip_and_sum(contributions, self.privacy.clip_norm, keep)
+
+    def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
+        gradient = self.method.penalised(mean, state.adapted, model.source(state.adapted))
+        return state.descend(self.optimizer, gradient).replace(memory=mean if self.method.rho else None)

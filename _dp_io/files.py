@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import itertools
 import json
 import math
 import os
@@ -30,6 +31,24 @@ def require_new(path: Path) -> None:
     with drafts.hidden(path) as trial, drafts.failing_as(path):
         trial.mkdir()
         (trial / ("x" * _LONGEST_PATH_IN_A_RESULT)).write_bytes(b"x")
+
+
+def require_apart(out: Path, *not_private: str | Path | None) -> None:
+    """Raises if one of the operator's own files would be shared with `out`, or replace another."""
+    paths = [Path(path) for path in not_private if path is not None]
+    for path in paths:
+        if _overlap(path, out):
+            raise ValueError(f"{path} is not private, so it must stay apart from the output {out}")
+    for first, second in itertools.combinations(paths, 2):
+        if _overlap(first, second):
+            raise ValueError(
+                "the predictions, the report and the ledger need different names, with none inside another; "
+                f"got {first} and {second}"
+            )
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    return drafts.is_within(first, second) or drafts.is_within(second, first)
 
 
 def _require_unused(path: Path) -> None:

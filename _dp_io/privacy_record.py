@@ -1,14 +1,13 @@
 """The privacy record that travels with every output: `privacy.json`, or a release's metadata."""
 
 import dataclasses
-import itertools
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _dp_io import drafts, files, formats, terminal
+from _dp_io import files, formats, messages
 
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
@@ -96,30 +95,12 @@ class PrivacyRecord:
         if not self.private:
             return "NOT PRIVATE: this output has no privacy guarantee."
         return (
-            f"Certified: epsilon {terminal.rounded_up(self.epsilon)}, delta {self.delta:g}, per {self.unit}."
+            f"Certified: epsilon {messages.rounded_up(self.epsilon)}, delta {self.delta:g}, per {self.unit}."
         )
 
 
 def _run_id(stored: Mapping[str, Any]) -> str | None:
     return None if stored.get("run_id") is None else str(stored["run_id"])
-
-
-def require_apart(out: Path, *not_private: str | Path | None) -> None:
-    """Raises if one of the operator's own files would be shared with `out`, or replace another."""
-    paths = [Path(path) for path in not_private if path is not None]
-    for path in paths:
-        if _overlap(path, out):
-            raise ValueError(f"{path} is not private, so it must stay apart from the output {out}")
-    for first, second in itertools.combinations(paths, 2):
-        if _overlap(first, second):
-            raise ValueError(
-                "the predictions, the report and the ledger need different names, with none inside another; "
-                f"got {first} and {second}"
-            )
-
-
-def _overlap(first: Path, second: Path) -> bool:
-    return drafts.is_within(first, second) or drafts.is_within(second, first)
 
 
 def find(path: Path) -> tuple[PrivacyRecord, str]:
@@ -140,7 +121,7 @@ def find(path: Path) -> tuple[PrivacyRecord, str]:
 
 
 def _of_release(path: Path) -> dict[str, Any]:
-    from _dp_io import checkpoints  # it brings the Hub's client, which would slow every `dp-account`
+    from _dp_io import checkpoints  # it imports NumPy, which would slow every `--help`
 
     try:
         stored = checkpoints.read_tensors(path, metadata_only=True)[1]["privacy"]

@@ -15,7 +15,7 @@ _MAX_BYTES = 2**30
 _FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache entry for '([\w.-]*)")
 
 
-def remember() -> None:
+def enable() -> None:
     """Turns on JAX's compilation cache in the user's cache folder, unless the user has set one.
 
     A program holds whatever it closes over, so data and keys must always be its arguments. A run needs no

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dp_jax._sharding import replicas
+from dp_jax import replicate
 
 PyTree = Any
 
@@ -36,4 +36,4 @@ class LocalDevices:
 
     def copy(self, tree: PyTree) -> PyTree:
         """Each device gets the whole."""
-        return replicas.replicate(tree, self._mesh) if self.sharding else tree
+        return replicate(tree, self._mesh) if self.sharding else tree

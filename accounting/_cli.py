@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import accounting
-from _dp_io import privacy_record, terminal
+from _dp_io import cli, messages, privacy_record
 from accounting._ledger import summary
 
-app = terminal.new_app("Convert between Gaussian noise and epsilon, read a ledger, and explain a guarantee.")
+app = cli.new_app("Convert between Gaussian noise and epsilon, read a ledger, and explain a guarantee.")
 
 Noise = Annotated[
     float, typer.Option("--noise-multiplier", help="Noise deviation on the sum, in clip norms.")
@@ -47,7 +47,7 @@ def epsilon_command(
     independent: Independent = False,
     sampling_rate: Rate = None,
     steps: Steps = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """The epsilon that a noise multiplier gives."""
     query = {"delta": delta, "adjacency": adjacency, **_repeats(uses, independent, sampling_rate, steps)}
@@ -64,7 +64,7 @@ def noise_command(
     independent: Independent = False,
     sampling_rate: Rate = None,
     steps: Steps = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """The noise multiplier that an epsilon needs."""
     query = {"delta": delta, "adjacency": adjacency, **_repeats(uses, independent, sampling_rate, steps)}
@@ -77,10 +77,10 @@ def _report(epsilon: float, noise_multiplier: float, query: dict[str, Any], as_j
         repeats = f"{query['steps']} Poisson samples at rate {query['sampling_rate']:g}"
     else:
         repeats = f"{'independent ' * query['independent']}uses: {query['uses']}"
-    terminal.report(
+    cli.report(
         {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "uses": 1, **query},
-        f"Noise multiplier {terminal.rounded_up(noise_multiplier, 9)} gives epsilon "
-        f"{terminal.rounded_up(epsilon, 9)} at delta {query['delta']:g} ({query['adjacency']}, {repeats}).",
+        f"Noise multiplier {messages.rounded_up(noise_multiplier, 9)} gives epsilon "
+        f"{messages.rounded_up(epsilon, 9)} at delta {query['delta']:g} ({query['adjacency']}, {repeats}).",
         as_json=as_json,
     )
 
@@ -94,7 +94,7 @@ def compose_command(
         list[float] | None, typer.Option(metavar="EPSILON", help="An output with delta 0.")
     ] = None,
     adjacency: Adjacency = "replace_one",
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """The epsilon of several mechanisms together. Each option may be repeated."""
     mechanisms: list[Any] = [
@@ -105,9 +105,9 @@ def compose_command(
     if not mechanisms:
         raise ValueError("give at least one of --gaussian, --poisson and --pure")
     epsilon = accounting.composed_epsilon(mechanisms, delta=delta, adjacency=adjacency)
-    terminal.report(
+    cli.report(
         {"epsilon": epsilon, "delta": delta, "adjacency": adjacency},
-        f"Together they give epsilon {terminal.rounded_up(epsilon, 9)} at delta {delta:g} ({adjacency}).",
+        f"Together they give epsilon {messages.rounded_up(epsilon, 9)} at delta {delta:g} ({adjacency}).",
         as_json=as_json,
     )
 
@@ -133,13 +133,13 @@ def plot_command(
     independent: Independent = False,
     sampling_rate: Rate = None,
     steps: Steps = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Plot epsilon against steps or noise."""
     kind: Any = accounting.GaussianSums if steps is None else accounting.PoissonSteps
     mechanism = kind(noise_multiplier=noise, **_repeats(uses, independent, sampling_rate, steps))
     points = accounting.plot_epsilon(mechanism, out, delta=delta, adjacency=adjacency, against=against)
-    terminal.report({"out": str(out), "points": points}, f"Wrote {out}.", as_json=as_json)
+    cli.report({"out": str(out), "points": points}, f"Wrote {out}.", as_json=as_json)
 
 
 @app.command("ledger")
@@ -148,7 +148,7 @@ def ledger_command(
     record: Annotated[str | None, typer.Option("--id", help="Show one image, row or person.")] = None,
     set_budget: Annotated[float | None, typer.Option(help="Change every record's budget.")] = None,
     set_delta: Annotated[float | None, typer.Option(help="Change the budget's delta.")] = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """What a ledger's records have spent. It is as sensitive as the ledger."""
     if set_budget is not None or set_delta is not None:
@@ -156,18 +156,18 @@ def ledger_command(
             raise ValueError("a budget is the same for every record; leave out --id to change it")
         accounting.set_budget(file, budget=set_budget, delta=set_delta)
     state = accounting.ledger_state(file, record=record)
-    terminal.report(state, summary.described(state, record), as_json=as_json)
+    cli.report(state, summary.described(state, record), as_json=as_json)
 
 
 @app.command("explain")
 def explain_command(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A model's folder, or a release.")],
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """An output's guarantee as one plain page."""
     page, (record, _) = accounting.explain(path), privacy_record.find(path)
-    terminal.report({"statement": page, "privacy": record.to_dict()}, page, as_json=as_json)
+    cli.report({"statement": page, "privacy": record.to_dict()}, page, as_json=as_json)
 
 
 def main() -> None:
-    terminal.run(app)
+    cli.run(app)

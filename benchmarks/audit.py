@@ -13,7 +13,7 @@ import typer
 
 import dp_jax
 import tta_jax
-from _dp_io import terminal
+from _dp_io import cli
 
 from harness import tables
 
@@ -27,7 +27,7 @@ FAULTS = (
     "no isolation",
 )
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 def training_step(mechanism: dp_jax.Gaussian, fault: str | None = None) -> Callable[..., Any]:
@@ -138,4 +138,4 @@ def main(trials: Annotated[int, typer.Option(min=400)] = 1_000_000) -> None:
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

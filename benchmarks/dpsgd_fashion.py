@@ -10,7 +10,7 @@ import optax
 import typer
 
 import dp_jax
-from _dp_io import extras, terminal
+from _dp_io import cli, extras, messages
 
 from harness import tables
 from sources import fashion_mnist
@@ -19,7 +19,7 @@ DELTA, BATCH_SIZE, CLIP_NORM, RATE, MOMENTUM, HIDDEN = 1e-5, 600, 1.0, 0.2, 0.9,
 
 Data = tuple[np.ndarray, np.ndarray]
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 def start(seed: int) -> list[np.ndarray]:
@@ -57,7 +57,7 @@ def ours(params: Any, data: Data, epsilon: float, epochs: int) -> tuple[Any, flo
         return optax.apply_updates(params, updates), state
 
     state = tx.init(params)
-    for batch in terminal.progress(plan.batches(data), "dp-jax", total=plan.steps):
+    for batch in messages.progress(plan.batches(data), "dp-jax", total=plan.steps):
         params, state = step(params, state, batch)
     return params, plan.noise_multiplier, plan.spent()
 
@@ -81,7 +81,7 @@ def opacus(params: Any, data: Data, epsilon: float, epochs: int) -> tuple[Any, f
             epochs=epochs,
             max_grad_norm=CLIP_NORM,
         )
-        for _ in terminal.progress(range(epochs), "Opacus"):
+        for _ in messages.progress(range(epochs), "Opacus"):
             for images, labels in loader:
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(images), labels).backward()
@@ -117,4 +117,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -19,7 +19,7 @@ import optax
 import typer
 
 import nvdp_jax
-from _dp_io import terminal
+from _dp_io import cli, messages
 from _dp_io.tables import reading
 from nvdp_jax._columns import input_columns
 
@@ -33,7 +33,7 @@ _RATE = optax.linear_schedule(0.0, 3e-3, 300)  # slow at first, since a weak sig
 
 View = tuple[np.ndarray, np.ndarray]  # vectors [N, K, d], and which of them are present [N, K]
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 class Attacker(nn.Module):
@@ -77,7 +77,7 @@ def train_attacker(views: Sequence[View], secrets: np.ndarray, steps: int) -> Ca
         attacker.init(jax.random.key(0), view[0][:1], view[1][:1]),
     )
     state, best, least = optimiser.init(params), params, math.inf
-    for batches in terminal.progress(random.choice(rows, (steps // 50, 50, 32)), "Training the attacker"):
+    for batches in messages.progress(random.choice(rows, (steps // 50, 50, 32)), "Training the attacker"):
         for index, batch in enumerate(batches):
             params, state = step(params, state, *(field[batch] for field in data[index % len(data)]))
         if (error := np.mean([loss(params, *(field[held] for field in one)) for one in data])) < least:
@@ -244,4 +244,4 @@ def speakers(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

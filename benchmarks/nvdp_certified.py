@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 import nvdp_jax
-from _dp_io import terminal
+from _dp_io import cli
 from _dp_io.tables import reading
 from nvdp_jax._columns import input_columns, label_columns
 from nvdp_jax._privacy.randomised_response import LabelNoise
@@ -25,7 +25,7 @@ EPSILONS = (1.0, 2.0, 4.0, 8.0, 16.0)
 RAW, RESPONSE = "noise on the raw embedding", "randomised response on a local prediction"
 METHODS = ("cap", "gaussian", "nvib", RAW, RESPONSE)
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 @dataclasses.dataclass(eq=False)
@@ -142,4 +142,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import nvdp_jax
-from _dp_io import terminal
+from _dp_io import cli
 
 from harness import nvdp_runs, result_cache, tables
 from sources import glue
@@ -21,7 +21,7 @@ DECLARED: dict[str, dict[str, Any]] = {
     "STS-B": {"score_range": (0, 5), "text_columns": ["sentence1", "sentence2"], "label_column": "score"},
 }
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 @app.command()
@@ -55,4 +55,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 
 import nvdp_jax
-from _dp_io import terminal
+from _dp_io import cli
 
 from harness import nvdp_runs, result_cache, tables
 from sources import glue
 
 RELEASED = 4000
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 @app.command()
@@ -71,4 +71,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import nvdp_jax
-from _dp_io import terminal
+from _dp_io import cli
 
 from harness import choices, nvdp_runs, result_cache, tables
 from sources import glue
@@ -22,7 +22,7 @@ DEBIAN_FOLDER = Path("/usr/share/asterisk/sounds")
 NOT_SPEECH = re.compile(r"silence/|beep|2tone|tt-monkeys$|confbridge-(join|leave)$")
 PAIR = ("en", "es")
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 def prompts(folder: Path, limit: int | None) -> tuple[glue.Rows, glue.Rows]:
@@ -81,4 +81,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

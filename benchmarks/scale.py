@@ -12,11 +12,11 @@ import numpy as np
 import typer
 from PIL import Image
 
-from _dp_io import terminal
+from _dp_io import cli, messages
 
 from harness import tables
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 # The tests' models have random weights and are so small that what grows with the records stands out.
 _TESTS = Path(__file__).parents[1] / "tests"
@@ -54,7 +54,7 @@ def main(
         images, texts, sender = work / "images", work / "texts.csv", work / "sender"
         _write_texts(texts, 100)
         _measure("nvdp_jax", "train", texts, "--encoder", encoder, "--release-epsilon", 8, "--out", sender)
-        for size in terminal.progress(sorted({*(sizes or _SIZES)}), "Measuring"):
+        for size in messages.progress(sorted({*(sizes or _SIZES)}), "Measuring"):
             _add_images(images, size, side)
             _write_texts(texts, size)
             runs = {
@@ -106,4 +106,4 @@ def _measure(*command: object) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from _dp_io import files, terminal
+from _dp_io import cli, files
 
 from harness import choices, result_cache
 from races import definitions, timing
 from races.definitions import Race, Target
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 def run(race: Race, rounds: int) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="Of the Tent races.")] = 64,
     peer_microbatch: Annotated[int, typer.Option(min=1, help="PyTorch's, on a CPU.")] = 4,
     out: Annotated[Path | None, typer.Option(help="Keeps finished races, and skips them next time.")] = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     names, results = choices.chosen(race, [*definitions.RACES]), []
     if glue is None and {"release", "starts"} & {*names}:
@@ -102,4 +102,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

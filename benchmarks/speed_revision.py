@@ -22,7 +22,7 @@ import numpy as np
 import optax
 import typer
 
-from _dp_io import terminal
+from _dp_io import cli, messages
 
 from harness import choices, tables
 from races import inputs, training_steps
@@ -31,7 +31,7 @@ CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ("_dp_", "accounting", "dp_jax", "tta_jax")  # the prefixes of the modules to swap
 
 Step = Callable[[], Any]
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 class ConvNet(nn.Module):
@@ -185,7 +185,7 @@ def main(
         )
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(scratch, filter="data")
-        for chosen in terminal.progress(choices.chosen(name, [*RACES]), "Racing"):
+        for chosen in messages.progress(choices.chosen(name, [*RACES]), "Racing"):
             with imports_from(Path(scratch)):
                 theirs = RACES[chosen]()
             table[chosen] = race(RACES[chosen](), theirs, seconds)
@@ -193,4 +193,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 import tta_jax
-from _dp_io import terminal
+from _dp_io import cli, messages
 from tta_jax._commands.adapt_options import public_fisher
 from tta_jax._images import batching, class_folders
 from tta_jax.models._classifier import Classifier
@@ -43,7 +43,7 @@ PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
 NORM_THRESHOLD = 10.0
 LOGIT_SPREAD = 1.5  # a little over that of ViT-B's logits, so that re-centring clips few of them
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 def preset(method: str, form: str, mode: str) -> Setting | None:
@@ -68,7 +68,7 @@ def segment(
     order = np.random.default_rng(seed).permutation(data.size)[:limit]
 
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in terminal.progress(range(0, len(order), BATCH), name):
+        for start in messages.progress(range(0, len(order), BATCH), name):
             images, labels = zip(*(data.read(int(i)) for i in order[start : start + BATCH]), strict=True)
             yield np.stack([*map(classifier.preprocess, images)]), np.array(labels)
 
@@ -171,4 +171,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from _dp_io import files, terminal
+from _dp_io import cli, files, messages
 from tta_jax._commands import evaluating
 from tta_jax._images import batching, class_folders
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 @app.command()
@@ -18,7 +18,7 @@ def corrupt(photos: Path, out: Path) -> None:
     """Copy a folder with ImageNet-C's severity-5 Gaussian noise: deviation 0.38, then JPEG at quality 85."""
     rng = np.random.default_rng(0)
     with files.staged(out) as draft:
-        for path in terminal.progress(batching.find(photos), "Corrupting"):
+        for path in messages.progress(batching.find(photos), "Corrupting"):
             pixels = np.asarray(Image.open(path).convert("RGB")) / 255
             noisy = np.clip(pixels + rng.normal(scale=0.38, size=pixels.shape), 0, 1)
             target = draft / path.relative_to(photos)
@@ -47,4 +47,4 @@ def _correct(predictions: Path) -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

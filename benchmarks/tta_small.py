@@ -11,7 +11,7 @@ import typer
 
 import accounting
 import tta_jax
-from _dp_io import terminal
+from _dp_io import cli, messages
 from tta_jax._commands.adapt_options import METHODS
 
 from harness import tables
@@ -26,7 +26,7 @@ FORMS = {"original": Setting("", "original"), "clip-only": Setting("", "clip-onl
     f"eps {epsilon}": Setting("", "private", float(epsilon)) for epsilon in (20, 15, 10, 5, 1)
 }
 
-app = terminal.new_app(__doc__)
+app = cli.new_app(__doc__)
 
 
 class Study:
@@ -122,7 +122,7 @@ def default_table(study: Study) -> None:
     cases = [
         (method, epsilon, seed) for method in ("default", "balanced") for epsilon in (10, 1) for seed in SEEDS
     ]
-    for method, epsilon, seed in terminal.progress(cases, "The default"):
+    for method, epsilon, seed in messages.progress(cases, "The default"):
         setting, shifts = Setting(method, epsilon=float(epsilon)), study.shifts(seed)
         clean = study.segment("score", "clean", seed)
         gains = {
@@ -152,7 +152,7 @@ def default_table(study: Study) -> None:
 def methods_table(study: Study, methods: Sequence[str], episodic: bool) -> None:
     mode = "episodic" if episodic else "continual"
     table: dict[str, dict[str, list[float]]] = {method: {} for method in methods}
-    for method, column in terminal.progress([(m, column) for m in methods for column in FORMS], mode.title()):
+    for method, column in messages.progress([(m, column) for m in methods for column in FORMS], mode.title()):
         seeds = SEEDS if FORMS[column].epsilon in (1, 10) else SEEDS[:1]
         table[method][column] = study.gains(
             dataclasses.replace(FORMS[column], method=method), episodic, seeds
@@ -162,7 +162,7 @@ def methods_table(study: Study, methods: Sequence[str], episodic: bool) -> None:
 
 def ablation_table(study: Study) -> None:
     table = {}
-    for form in terminal.progress(("original", "clip-only", *ABLATIONS), "Ablation"):
+    for form in messages.progress(("original", "clip-only", *ABLATIONS), "Ablation"):
         setting = Setting("tent", form, clip_norm=2.0 if form == "norm filter" else 0.1)
         table[form] = {
             mode: study.gains(setting, mode == "episodic", SEEDS[:1]) for mode in ("episodic", "continual")
@@ -172,7 +172,7 @@ def ablation_table(study: Study) -> None:
 
 def additions_table(study: Study) -> None:
     table = {}
-    for form in terminal.progress(("private", *ADDITIONS), "Additions"):
+    for form in messages.progress(("private", *ADDITIONS), "Additions"):
         settings = {f"eps {epsilon}": Setting("tent", form, float(epsilon)) for epsilon in (10, 1)}
         table[form] = {column: study.gains(setting, False, SEEDS[:1]) for column, setting in settings.items()}
     study.publish("additions", "additions to private Tent, continual", table)
@@ -229,4 +229,4 @@ def main(
 
 
 if __name__ == "__main__":
-    terminal.run(app)
+    cli.run(app)

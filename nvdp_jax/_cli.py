@@ -5,14 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from _dp_io import files, ledger_flags, privacy_record, terminal
+from _dp_io import cli, files, messages
+from _dp_io.files import require_apart
 from _dp_io.tables import reading
 from _dp_nn import compile_cache
 from nvdp_jax import Model, Receiver, Release, _cli_output, fit, train
 
-app = terminal.new_app(
-    "Share texts or speech as noisy vectors, with local differential privacy for each row."
-)
+app = cli.new_app("Share texts or speech as noisy vectors, with local differential privacy for each row.")
 
 
 def _option(text: str, *names: str) -> Any:
@@ -85,7 +84,7 @@ def train_command(
     ] = None,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
     files.require_new(out)
@@ -123,8 +122,8 @@ def train_command(
     )
     model.save(out)
     if not (model.privacy.training and model.privacy.training.private):
-        terminal.warn(_TRAINING_IS_OPEN)
-    terminal.report(
+        messages.warn(_TRAINING_IS_OPEN)
+    cli.report(
         {"out": str(out), "records": len(table.rows), "privacy": model.privacy.to_dict()},
         f"Wrote {out}: from {len(table.rows)} rows of {_cli_output.model(model)}",
         as_json=as_json,
@@ -145,21 +144,21 @@ def release_command(
     max_rows: Annotated[
         int | None, _option("With --group-by: how many of a person's rows share epsilon; 1 by default.")
     ] = None,
-    ledger: ledger_flags.Ledger = None,
-    budget: ledger_flags.Budget = None,
-    budget_delta: ledger_flags.BudgetDelta = None,
+    ledger: cli.Ledger = None,
+    budget: cli.Budget = None,
+    budget_delta: cli.BudgetDelta = None,
     id_column: Annotated[str | None, _option("With --ledger: the column of the rows' public ids.")] = None,
-    skip_spent: ledger_flags.SkipSpent = False,
-    copies: ledger_flags.Copies = None,
+    skip_spent: cli.SkipSpent = False,
+    copies: cli.Copies = None,
     no_privacy: Annotated[
         bool, _option("No guarantee, and no noise but a published model's.", "--no-privacy")
     ] = False,
     insecure_seed: InsecureSeed = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Turn texts or clips into noisy vectors. Columns default to those of training."""
     files.require_new(out)
-    privacy_record.require_apart(out, ledger)
+    require_apart(out, ledger)
     release = Model.load(model).release(
         data,
         text_columns=text_columns,
@@ -179,7 +178,7 @@ def release_command(
         insecure_seed=insecure_seed,
     )
     release.save(out)
-    terminal.report(
+    cli.report(
         {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
         f"Wrote {len(release)} rows to {out}.\n{_cli_output.guarantee(release.privacy)}",
         as_json=as_json,
@@ -193,13 +192,13 @@ def predict_command(
         Path, _option("The model's folder, a copy of its receiver folder, or one from `nvdp fit`.")
     ],
     predictions: Annotated[Path, _option("A new CSV file: row, prediction and, for classes, confidence.")],
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Predict from a release. This needs no texts and no encoder."""
     files.require_new(predictions)
     release = Release.load(file)
     files.write_csv(predictions, *_cli_output.predictions(Receiver.load(model), release))
-    terminal.report(
+    cli.report(
         {"predictions": str(predictions), "records": len(release)},
         f"Wrote {len(release)} predictions to {predictions}.",
         as_json=as_json,
@@ -216,7 +215,7 @@ def fit_command(
     label_column: LabelColumn = None,
     quoting: Quoting = None,
     task: TaskName = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Train a head of your own on a release, with its randomised labels or with --labels."""
     files.require_new(out)
@@ -224,9 +223,9 @@ def fit_command(
     receiver = fit(release, labels, label_column=label_column, quoting=quoting, task=task)
     receiver.save(out)
     if labels is not None:
-        terminal.warn("The head does not protect the labels given as --labels.")
+        messages.warn("The head does not protect the labels given as --labels.")
     record = receiver._privacy or release.privacy
-    terminal.report(
+    cli.report(
         {"out": str(out), "records": len(release), "privacy": record.to_dict()},
         f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.\n"
         f"The release: {_cli_output.guarantee(record)}",
@@ -248,7 +247,7 @@ def evaluate_command(
     draws: Annotated[int, _option("How many noise draws the score is averaged over.")] = 20,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Score a receiver on releases of labelled rows. The figures are not private."""
     found = Model.load(model).evaluate(
@@ -262,9 +261,9 @@ def evaluate_command(
         no_privacy=no_privacy,
         insecure_seed=insecure_seed,
     )
-    terminal.report(_cli_output.evaluation_json(found), _cli_output.evaluation(found), as_json=as_json)
+    cli.report(_cli_output.evaluation_json(found), _cli_output.evaluation(found), as_json=as_json)
 
 
 def main() -> None:
-    compile_cache.remember()
-    terminal.run(app)
+    compile_cache.enable()
+    cli.run(app)

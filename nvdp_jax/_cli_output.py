@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 from nvdp_jax._divergences.empirical import Empirical
 from nvdp_jax._model.evaluation import Evaluation
@@ -79,7 +79,7 @@ def evaluation(found: Evaluation) -> str:
 
 def _divergences(found: Empirical | TokenEmpirical) -> str:
     return (
-        f"greatest divergence of order {found.order:g} is {terminal.rounded_up(found.max_divergence, 4)}, "
+        f"greatest divergence of order {found.order:g} is {messages.rounded_up(found.max_divergence, 4)}, "
         f"{found.infinite_pairs:.1%} of {found.pairs} pairs are infinitely far apart, "
-        f"Bayesian epsilon {terminal.rounded_up(found.bayesian_epsilon, 4)}."
+        f"Bayesian epsilon {messages.rounded_up(found.bayesian_epsilon, 4)}."
     )

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import accounting
 import nvdp_jax._cli
 import tta_jax._cli
-from _dp_io import terminal
+from _dp_io import cli
 from accounting._ledger import store
 
 TESTS = Path(__file__).parent
@@ -48,7 +48,7 @@ def run_until_killed(command, point):
         store.Book.commit = lambda book: kill() if book.runs() else commit(book)
     elif point == POINTS[1]:
         sys.addaudithook(kill_on_rename)
-    terminal.report, sys.argv = kill, ["command", *arguments(command)]
+    cli.report, sys.argv = kill, ["command", *arguments(command)]
     COMMANDS[command][0]()
 
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import typer
 
 import tta_jax
-from _dp_io import files, ledger_flags, terminal
+from _dp_io import cli, files
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn import compile_cache
 from tta_jax._commands import predicting
 from tta_jax._commands.adapt_options import METHODS
 from tta_jax._commands.evaluating import Estimate
 
-app = terminal.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
+app = cli.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
 
 Images = Annotated[
     Path, typer.Argument(metavar="IMAGES", help="A folder of images; subfolders are read too.")
@@ -62,17 +62,17 @@ def adapt(
         bool,
         typer.Option("--new-records", help="Declare that an adapted --model used none of these records."),
     ] = False,
-    ledger: ledger_flags.Ledger = None,
-    budget: ledger_flags.Budget = None,
-    budget_delta: ledger_flags.BudgetDelta = None,
-    skip_spent: ledger_flags.SkipSpent = False,
-    copies: ledger_flags.Copies = None,
+    ledger: cli.Ledger = None,
+    budget: cli.Budget = None,
+    budget_delta: cli.BudgetDelta = None,
+    skip_spent: cli.SkipSpent = False,
+    copies: cli.Copies = None,
     precision: Precision = "auto",
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise. No guarantee.")] = False,
     insecure_seed: Annotated[
         int | None, typer.Option(help="Repeatable noise and order. No guarantee.")
     ] = None,
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Adapt a model to a folder, using each image once."""
     result = tta_jax.adapt_folder(
@@ -102,7 +102,7 @@ def adapt(
         copies=copies,
     )
     records = f"{len(result.predictions)} images" + f" of {result.records} people" * bool(group_by)
-    terminal.report(
+    cli.report(
         {"out": str(out), "records": result.records, "privacy": result.privacy},
         f"Read {records} and saved the adapted model in {out}.\n{PrivacyRecord.read(out).summary()}",
         as_json=as_json,
@@ -115,13 +115,13 @@ def predict(
     model: Model,
     predictions: Annotated[Path, typer.Option(help="The new CSV file. Not private.")],
     precision: Precision = "auto",
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Classify a folder without adapting."""
     files.require_new(predictions)
     rows = tta_jax.predict_folder(images, model=model, precision=precision)
     predicting.write(predictions, rows)
-    terminal.report(
+    cli.report(
         {"predictions": str(predictions), "records": len(rows)},
         f"Wrote {len(rows)} predictions to {predictions}. They are not private.",
         as_json=as_json,
@@ -136,7 +136,7 @@ def evaluate(
         str | None, typer.Option(metavar="ID_OR_DIR", help="The model before adaptation, to compare with.")
     ] = None,
     precision: Precision = "auto",
-    as_json: terminal.JsonFlag = False,
+    as_json: cli.JsonFlag = False,
 ) -> None:
     """Score a model on one folder a class, named by label, wnid or class index."""
     found = tta_jax.evaluate_folder(images, model=model, source=source, precision=precision)
@@ -148,7 +148,7 @@ def evaluate(
     if found.source and found.gain:
         result |= {"source": found.source._asdict(), "gain": found.gain._asdict()}
         lines += [_line("source", found.source), _line("gain", found.gain)]
-    terminal.report(result, "\n".join(lines), as_json=as_json)
+    cli.report(result, "\n".join(lines), as_json=as_json)
 
 
 def _line(name: str, estimate: Estimate) -> str:
@@ -156,5 +156,5 @@ def _line(name: str, estimate: Estimate) -> str:
 
 
 def main() -> None:
-    compile_cache.remember()
-    terminal.run(app)
+    compile_cache.enable()
+    cli.run(app)

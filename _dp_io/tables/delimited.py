@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.tables import splitting
 from _dp_io.tables.splitting import BACKSLASH, NONE, STANDARD, Dialect, Record
 
@@ -149,7 +149,7 @@ class Delimited:
                 f"break or a tab, so the rows can be read in two ways; {choice}"
             )
         if all_well_formed and (enclosed := next((r for r in quoted if self._is_quoted(r.start)), None)):
-            terminal.warn(
+            messages.warn(
                 f"line {enclosed.start + 1} of {self._path} has a cell in quotes, and the quote marks "
                 f"are read as part of its text; {choice}"
             )
@@ -177,7 +177,7 @@ class Delimited:
             return len(lines) > 1 and all(line.count(separator) == width - 1 for line in lines)
 
         if width > 1 and (merged := [row for row, cells in enumerate(rows) if holds_rows(cells)]):
-            terminal.warn(
+            messages.warn(
                 f"row {merged[0]} of {self._path} holds lines that look like rows ({len(merged)} such in "
                 "all), and they count as one. If they are rows, end every line as the header ends, and "
                 "remove stray quotes or give --quoting none"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.tables import tfds_source
 from _dp_io.tables.delimited import Delimited
 from _dp_io.tables.splitting import QUOTINGS
@@ -45,7 +45,7 @@ class Table:
         header = source.header(lambda cells: any(_among(cells, columns) for columns in choices))
         self._settle(header.cells, rows := source.rows(header))
         if header.line:
-            terminal.warn(f"the header of {self.name} is line {header.line + 1}; what is above is skipped")
+            messages.warn(f"the header of {self.name} is line {header.line + 1}; what is above is skipped")
         return rows
 
     def _settle(self, columns: Sequence[str], rows: Rows) -> None:
@@ -134,7 +134,7 @@ def warn_of_rows(marked: Sequence[bool], consequence: str) -> None:
     if runs := [list(rows) for mark, rows in groups if mark]:
         named = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_SHOWN])
         shown = ", ".join(named) + ", ..." * (len(runs) > _RUNS_SHOWN)
-        terminal.warn(f"{sum(marked)} of {len(marked)} rows {consequence} (counting from 0: {shown})")
+        messages.warn(f"{sum(marked)} of {len(marked)} rows {consequence} (counting from 0: {shown})")
 
 
 def _read_file(path: Path, quoting: str | None) -> Table:

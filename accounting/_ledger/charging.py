@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from _dp_io import checks, record_ids, terminal
+from _dp_io import checks, messages, record_ids
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._epsilon.costs import Cost, Price
 from accounting._ledger import duplicates, store, upgrade
@@ -103,11 +103,11 @@ class Claim:
                     f"the budget with `dp-account ledger {self._path}` and --set-budget or --set-delta"
                 )
             if spent:
-                terminal.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
+                messages.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
             self._held = {run.run_id: number for number, run in book.runs().items()}
             self._met = {run for cohort in cohorts if cohort.affordable for run in cohort.history.uses}
         if new:
-            terminal.warn(f"started a new ledger, {self._path}, in which nothing has been spent")
+            messages.warn(f"started a new ledger, {self._path}, in which nothing has been spent")
         self._records = [id_ for id_ in self._records if duplicates.account(id_, aliases) not in spent]
         admitted = set(self._records)
         self.admitted = [id_ in admitted for id_ in records]
@@ -239,11 +239,11 @@ def _one_name_each(people: Sequence[str], aliases: Mapping[str, str]) -> list[st
     first: dict[str, str] = {}
     for name in people:
         if (other := first.setdefault(duplicates.account(name, aliases), name)) != name:
-            terminal.warn(f"{name!r} is the same person as {other!r} and adds nothing; give both one name")
+            messages.warn(f"{name!r} is the same person as {other!r} and adds nothing; give both one name")
     return [name for name in people if first[duplicates.account(name, aliases)] == name]
 
 
 def _described(cost: Cost, delta: float) -> str:
     if (epsilon := cost.epsilon_at(delta)) == float("inf"):
-        return f"a delta of {terminal.rounded_up(cost.delta, 3)} where {delta:g} is allowed (see --set-delta)"
-    return f"epsilon {terminal.rounded_up(epsilon)} at delta {delta:g}"
+        return f"a delta of {messages.rounded_up(cost.delta, 3)} where {delta:g} is allowed (see --set-delta)"
+    return f"epsilon {messages.rounded_up(epsilon)} at delta {delta:g}"

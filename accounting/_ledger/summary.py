@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from _dp_io import checks, record_ids, terminal
+from _dp_io import checks, messages, record_ids
 from accounting._epsilon.costs import Cost
 from accounting._ledger import duplicates, upgrade
 from accounting._ledger.charging import PLURAL
@@ -69,7 +69,7 @@ def set_budget(path: str | Path, *, budget: float | None = None, delta: float | 
 
 def described(state: Mapping[str, Any], record: str | None) -> str:
     """A `ledger_state` for a person."""
-    most, runs, units = terminal.rounded_up(state["epsilon"]), state["runs"], PLURAL[state["unit"]]
+    most, runs, units = messages.rounded_up(state["epsilon"]), state["runs"], PLURAL[state["unit"]]
     lines = [f"Budget: epsilon {state['budget']:g}, delta {state['delta']:g}, per {state['unit']}."]
     if record is None:
         lines.append(
@@ -83,7 +83,7 @@ def described(state: Mapping[str, Any], record: str | None) -> str:
     lines.append(f"Runs: {len(runs)}" + f", of which the last {_RUNS_SHOWN} are" * (len(runs) > _RUNS_SHOWN))
     lines += [
         f"  {run['time']}  {run['command']}  {run['run_id']}  "
-        f"epsilon {terminal.rounded_up(run['epsilon'])}  {units}: {run['records']}"
+        f"epsilon {messages.rounded_up(run['epsilon'])}  {units}: {run['records']}"
         for run in runs[-_RUNS_SHOWN:]
     ]
     return "\n".join(lines)

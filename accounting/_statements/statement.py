@@ -94,8 +94,8 @@ def _attack(record: PrivacyRecord) -> list[str]:
     lines = [
         f"An attacker who knows that one {record.unit}'s data is one of two equally likely things guesses "
         f"right at most {_percent(odds.accuracy)} of the time. Tossing a coin gives 50%.",
-        f"A test for one of the two that is wrong about the other {attacker_odds.FALSE_ALARMS:.0%} of the time "
-        f"finds it at most {_percent(odds.detection)} of the time.",
+        f"A test for one of the two that is wrong about the other {attacker_odds.FALSE_ALARMS:.0%} of the "
+        f"time finds it at most {_percent(odds.detection)} of the time.",
     ]
     if odds.accuracy > 0.99:
         lines.append("At this epsilon, the guarantee promises little against so well informed an attacker.")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import messages
 
 _LEAST_SECONDS = 0.5  # a quicker step is repeated
 _ENVIRONMENT = {
@@ -58,7 +58,7 @@ def measure(contestants: Sequence[Contestant], *, rounds: int, tolerance: float)
         entries = list(enumerate(zip(itertools.cycle(workers), contestants)))
         firsts: dict[str, np.ndarray] = {}
         found = []
-        for index, (own, contestant) in terminal.progress(entries, "Warming up"):
+        for index, (own, contestant) in messages.progress(entries, "Warming up"):
             result, *figures = own.submit(_start, index, contestant).result()
             gap = None
             if contestant.computes:
@@ -69,7 +69,7 @@ def measure(contestants: Sequence[Contestant], *, rounds: int, tolerance: float)
                         f"{contestant.team} computes another {contestant.computes}: {gap:.2g} away"
                     )
             found.append(Measured([], figures[0], figures[1], figures[2], gap))
-        for index, (own, contestant) in terminal.progress(entries * rounds, "Timing"):
+        for index, (own, contestant) in messages.progress(entries * rounds, "Timing"):
             found[index].seconds.append(own.submit(_time, index).result() / contestant.share)
     return found
 

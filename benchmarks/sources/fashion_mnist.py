@@ -17,7 +17,7 @@ import optax
 from flax import traverse_util
 from scipy import ndimage
 
-from _dp_io import checkpoints, files, terminal
+from _dp_io import checkpoints, files, messages
 from _dp_nn.layers import gelu
 from tta_jax.models._convnext import ConvNeXt
 from tta_jax.models._vit import ViT
@@ -138,6 +138,6 @@ def _train(
 
     params = jax.jit(model.init)(jax.random.key(0), inputs[:1])["params"]
     state = optimizer.init(params)
-    for rows in terminal.progress(order, "Training"):
+    for rows in messages.progress(order, "Training"):
         params, state = step(params, state, inputs[rows], labels[rows])
     return params

@@ -9,7 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from _dp_io import checks
-from accounting._epsilon import gaussian_sums
+from accounting._shared import gaussian_sums
 from dp_jax._audit import canaries, distinguisher
 from dp_jax._audit.canaries import Neighbours, Stream
 from dp_jax._audit.distinguisher import Distinguisher

@@ -5,7 +5,7 @@ import math
 
 import accounting
 from _dp_io import checks
-from accounting._epsilon import finite_tail, gaussian_sums
+from accounting._shared import finite_tail, gaussian_sums
 
 # Outside this range, squared norms or the noise's grid leave the range of float32.
 _SCALES = (1e-10, 1e10)

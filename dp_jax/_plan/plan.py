@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from _dp_io import checks
-from accounting._epsilon import poisson
+from accounting._shared import poisson
 from dp_jax._mechanism.gaussian import Gaussian
 from dp_jax._mechanism.secret_state import reseed
 from dp_jax._mechanism.transforms import private_mean

@@ -40,7 +40,8 @@ def normal_from_words(
 
     One bit gives the sign, and 120 the magnitude. Tail probabilities down to 2^-96 (11.3 deviations, the
     accountant's `finite_tail.REACH`) thus keep all 24 bits of a float32; `jax.random.normal` has 23 bits in
-    all and stops near 5.4. The last 60 bits matter only if the first 32 are zero, and only then are they read.
+    all and stops near 5.4. The last 60 bits matter only if the first 32 are zero, and only then are they
+    read.
     """
 
     def coarse(uniform: jax.Array) -> jax.Array:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from _dp_io import checks, record_ids
 from _dp_io.tables import reading
-from accounting._epsilon.costs import Cost, Price
-from accounting._ledger.charging import Claim, Terms
+from accounting._shared import Claim, Cost, Price, Terms
 
 _FATE = "and each releases a noised fixed point"
 

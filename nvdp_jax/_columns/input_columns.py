@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.tables import reading
 from nvdp_jax._columns import not_text
 from nvdp_jax.encoders._encoder import Encoder, Item
@@ -54,7 +54,7 @@ def prepare(table: reading.Table, encoder: Encoder, names: Sequence[str]) -> lis
     if encoder.audio:
         paths = table.paths(names[0], option="--audio-column")
         cells = [None if path is None else (str(table.folder / path),) for path in paths]
-        return [encoder.prepare(row) if row else None for row in terminal.progress(cells, "Reading clips")]
+        return [encoder.prepare(row) if row else None for row in messages.progress(cells, "Reading clips")]
     texts = table.texts(names)
     for name in names:
         not_text.warn(table.values(name, option="--text-column"), name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.tables import reading
 from nvdp_jax._tasks import Classes, Scores, Task
 
@@ -50,7 +50,7 @@ def known(
     if isinstance(task, Classes):
         seen = {*task.labels, None}
         if others := [label for label in found if label not in seen]:
-            terminal.warn(
+            messages.warn(
                 f"{len(others)} of {len(found)} rows have a label that the model does not know, "
                 f"such as {others[0]!r}, and {unknown}"
             )
@@ -114,9 +114,9 @@ def _warn_of_slips(labels: Sequence[str]) -> None:
     first: dict[str, str] = {}
     for label in counts:
         if (other := first.setdefault(_plain(label), label)) != label:
-            terminal.warn(f"the labels {other!r} and {label!r} look alike, but are trained as two classes")
+            messages.warn(f"the labels {other!r} and {label!r} look alike, but are trained as two classes")
     if lone := [label for label, count in counts.items() if count == 1]:
-        terminal.warn(f"{len(lone)} of {len(counts)} classes have only one row, such as {lone[0]!r}")
+        messages.warn(f"{len(lone)} of {len(counts)} classes have only one row, such as {lone[0]!r}")
 
 
 def _plain(label: str) -> str:

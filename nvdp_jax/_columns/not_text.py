@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from _dp_io import terminal
+from _dp_io import messages
 
 _CHARACTERS_READ = 200  # of each cell, so that a huge one costs no more than the rest
 _CALL = re.compile(r"\b[\w.]+\(")  # as in array([...]), np.float32(...) and R's c(...)
@@ -22,7 +22,7 @@ def warn(cells: Sequence[Any], column: str) -> None:
         (_is_clip, "paths of clips, which a text encoder reads as words; clips need a Wav2Vec2 encoder"),
     ):
         if 2 * sum(map(is_kind, filled)) > len(filled):
-            terminal.warn(f"the text column {column!r} seems to hold {kind}. Check --text-column")
+            messages.warn(f"the text column {column!r} seems to hold {kind}. Check --text-column")
 
 
 def _spelling(cell: Any) -> str:

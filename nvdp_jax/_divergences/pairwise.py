@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from dp_jax._sharding.backends import cpu_device
+from dp_jax._shared import cpu_device
 from nvdp_jax._privacy.posteriors import Posterior
 
 # Terms in one step of the Gaussian part, whose temporaries should stay in the processor's cache.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_io import formats, terminal
+from _dp_io import formats, messages
 from _dp_io.privacy_record import PrivacyRecord
 from nvdp_jax import _stored
 from nvdp_jax._columns.input_columns import Items
@@ -95,7 +95,7 @@ class PooledSender:
         mechanism = self.network.mechanism
         if not isinstance(mechanism.limits, Bounds):
             return None
-        with terminal.busy("Comparing all pairs"):
+        with messages.busy("Comparing all pairs"):
             return measure(
                 clip_posterior(posterior, mechanism.limits), order=PAPERS_ORDER, delta=mechanism.delta
             )

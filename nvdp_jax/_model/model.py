@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from _dp_io import checks, files, formats, terminal
+from _dp_io import checks, files, formats, messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_io.tables import reading
-from accounting._epsilon import costs
-from accounting._ledger.charging import Terms
+from accounting._shared import Terms, costs
 from nvdp_jax import _stored
 from nvdp_jax._columns import input_columns, label_columns
 from nvdp_jax._columns.id_columns import Owners
@@ -209,7 +208,7 @@ class Model:
         scored = [item for item, label in zip(items, labels, strict=True) if label is not None]
         encoded: Any = self._sender.encode(self._encoder, scored, self._layers)
         alone, whole = [], []
-        for draw in terminal.progress(range(draws), "Scoring"):
+        for draw in messages.progress(range(draws), "Scoring"):
             seed = None if insecure_seed is None else insecure_seed + draw
             theirs, *own = self._sender.outputs(encoded, reader, no_privacy=no_privacy, insecure_seed=seed)
             alone.append(task.metrics(truth, theirs))

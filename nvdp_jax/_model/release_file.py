@@ -9,7 +9,7 @@ import numpy as np
 
 from _dp_io import checkpoints, files, formats
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._ledger import charging
+from accounting._shared import charging
 from nvdp_jax import _tasks
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._privacy.randomised_response import LabelNoise

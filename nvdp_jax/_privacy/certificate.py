@@ -10,8 +10,7 @@ import numpy as np
 from scipy import special
 
 from _dp_io import checks
-from accounting._epsilon import gaussian_curve
-from accounting._epsilon.costs import Cost
+from accounting._shared import Cost, gaussian_curve
 from nvdp_jax._privacy.limits import LEAST, MOST, Bounds, Cap, Range, check_order
 
 # Times the size of a sum's terms, this covers its rounding error. The tests check with 60-digit arithmetic.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from _dp_io import checks
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._epsilon import costs
+from accounting._shared import costs
 from nvdp_jax._privacy import certificate
 from nvdp_jax._privacy.certificate import calibrate_bounds, certified_epsilon
 from nvdp_jax._privacy.limits import Bounds, Cap

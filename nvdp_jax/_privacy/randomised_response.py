@@ -10,8 +10,8 @@ import numpy as np
 
 from _dp_io import checks
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._epsilon import costs
-from dp_jax._random.host import HostRandom
+from accounting._shared import costs
+from dp_jax._shared import HostRandom
 from nvdp_jax._tasks import Classes, Loss, Task
 
 _MOST_BINS = 64

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 
 from _dp_io import checks
-from dp_jax._random import normal_noise
-from dp_jax._random.host import HostRandom
+from dp_jax._shared import HostRandom
+from dp_jax._shared import grid as noise_grid
 from nvdp_jax._privacy import spherical_cap
 from nvdp_jax._privacy.limits import LEAST, Bounds, Cap
 from nvdp_jax._privacy.posteriors import Posterior, Sample, check_shapes, clip_with
@@ -61,14 +61,14 @@ def _release_box(random: HostRandom, posterior: Posterior, bounds: Bounds) -> Sa
     # exp(log(x)) can round to just outside a range, so the ranges are imposed again.
     std = np.clip(np.exp(log_std), *bounds.std)
     noisy = np.asarray(mean) * _INSIDE + std * random.normal(mean.shape)
-    z = jnp.asarray(_snap(noisy, normal_noise.grid(bounds.std[0])), jnp.float32)
+    z = jnp.asarray(_snap(noisy, noise_grid(bounds.std[0])), jnp.float32)
     if bounds.alpha is None or log_alpha is None:
         return Sample(z)
     low, high = bounds.alpha
     log_gamma = random.log_gamma(np.clip(np.exp(log_alpha), max(low, LEAST), high))
     # Only the ratios are rounded, since the variates' total would reveal more than pi does.
     log_ratio = log_gamma - log_gamma.max(axis=-1, keepdims=True)
-    log_ratio = _snap(log_ratio, normal_noise.grid(min(math.sqrt(special.polygamma(1, high)), 1.0)))
+    log_ratio = _snap(log_ratio, noise_grid(min(math.sqrt(special.polygamma(1, high)), 1.0)))
     return Sample(z, jnp.asarray(special.log_softmax(log_ratio, axis=-1), jnp.float32))
 
 

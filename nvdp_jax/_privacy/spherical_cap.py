@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize, special
 
 from _dp_io import checks
-from dp_jax._random.host import HostRandom, Shape
+from dp_jax._shared import HostRandom, Shape
 
 # The best cap's area shrinks like exp(-epsilon), and must stay well clear of float64's underflow.
 _MOST_EPSILON = 500.0

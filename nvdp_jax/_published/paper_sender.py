@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_io import checks, formats, terminal
+from _dp_io import checks, formats, messages
 from _dp_io.privacy_record import PrivacyRecord
 from nvdp_jax import _stored
 from nvdp_jax._columns.input_columns import Items
@@ -143,7 +143,7 @@ class PaperSender:
             for index, row in enumerate(batch.rows):
                 used = np.s_[index, : 1 + batch.mask[index].sum()]
                 rows[row] = jax.tree.map(lambda field, used=used: field[used].copy(), found.posterior)
-        with terminal.busy("Comparing all pairs"):
+        with messages.busy("Comparing all pairs"):
             ordered = [rows[row] for row in range(encoded.rows)]
             return measure_tokens(
                 ordered, order=PAPERS_ORDER, delta=self.delta, padded_slots=self.row_shape[0]

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import dp_jax
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._networks.pooling import Head, Packed, Sender, unit_size
@@ -74,7 +74,7 @@ def fit(rows: Rows, row_loss: Loss, *, sender: Sender, plan: dp_jax.Plan) -> tup
     """The variables of `Sender` and of `Head`, after the plan's last step."""
     devices, width = LocalDevices(), rows.means.shape[-1]
     batches = iter(
-        terminal.progress(plan.batches(rows, sharding=devices.sharding), "Training", total=plan.steps)
+        messages.progress(plan.batches(rows, sharding=devices.sharding), "Training", total=plan.steps)
     )
     centring = int(_CENTRING_SHARE * plan.steps)
     centre = _centre(plan, batches, centring, width, devices)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns import input_columns
 from nvdp_jax._networks.pooling import masked_mean
@@ -116,7 +116,7 @@ def tune(
     (params, moments), skipped = devices.copy((params, _ADAM.init(params))), 0
     best, least, waited = None, math.inf, 0
     for epoch, batches in enumerate(plan, 1):
-        for batch in terminal.progress(batches, f"Epoch {epoch} of {epochs}"):
+        for batch in messages.progress(batches, f"Epoch {epoch} of {epochs}"):
             left = 1 - step / steps
             total = functools.reduce(_add, (run(params, part, left)[1]() for part in batch))
             pace = frozen_encoder.schedule(1.0, steps)(step)
@@ -135,7 +135,7 @@ def tune(
     if skipped == step:
         raise ValueError("no training step had a finite gradient; check the encoder's checkpoint")
     if skipped:
-        terminal.warn(
+        messages.warn(
             f"{skipped} of {step} training steps had a gradient that was not finite, and were skipped"
         )
     params = devices.collect(best or params)

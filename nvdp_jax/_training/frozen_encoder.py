@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns.input_columns import States
 from nvdp_jax._networks.nvib import dirichlet_kl, gaussian_kl
@@ -55,7 +55,7 @@ def fit(
     constants = _standardiser([row.values for row in states])
     rate_at, cosines_at = schedule(_LEARNING_RATE, steps), cosines(sender, steps, insecure_seed)
     params, moments, key = devices.copy(start(networks, width, random.integers(2**31)))
-    for step, rows in enumerate(terminal.progress(batches, "Training")):
+    for step, rows in enumerate(messages.progress(batches, "Training")):
         gain = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
         batch = devices.split(_packed([states[row] for row in rows], capacity)), gain, goals[rows]
         params, moments, key = _step(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from _dp_io import checks, terminal
+from _dp_io import checks, messages
 from _dp_io.tables import reading
 from nvdp_jax._columns import label_columns
 from nvdp_jax._model.receiver import Receiver
@@ -114,7 +114,7 @@ def fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any
     # Noisy regression goals have a large variance, and are that much weaker as evidence.
     spread = max(float(goals.var()), 1.0) if head.outputs == 1 else 1.0
     moments, penalty = _OPTIMISER.init(variables), _PRECISION * spread / len(goals)
-    for batch in terminal.progress(random.integers(len(goals), size=(_STEPS, _BATCH_SIZE)), "Fitting"):
+    for batch in messages.progress(random.integers(len(goals), size=(_STEPS, _BATCH_SIZE)), "Fitting"):
         variables, moments = _step(head, loss, variables, moments, take(batch), goals[batch], penalty)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables)):
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from _dp_io import terminal
+from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax.encoders._checkpoint import Layout
 from nvdp_jax.encoders._inputs import Inputs, Item
@@ -116,13 +116,13 @@ class Encoder:
             return np.asarray(_states(self.network, layers, params, devices.split(inputs)))
 
         failures = 0
-        for rows, size, length in terminal.progress(plan, "Encoding"):
+        for rows, size, length in messages.progress(plan, "Encoding"):
             inputs = self.collate([usable[row] for row in rows], rows=size, length=length)
             states, failed = isolated_states(forward, inputs, len(rows))
             failures += failed.sum()
             yield Batch(rows, states, inputs.mask & ~failed[:, None], inputs.second & ~failed[:, None])
         if failures:
-            terminal.warn(
+            messages.warn(
                 f"the encoder's states are not finite for {failures} of {len(items)} rows, which count as "
                 "unusable; check its checkpoint"
             )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from _dp_io import checkpoints, checks, files
+from _dp_io import checkpoints, checks, files, hub
 from nvdp_jax.encoders._checkpoint import CONFIG
 from nvdp_jax.encoders._encoder import Encoder, Reader
 from nvdp_jax.encoders._speech import clip_reader
@@ -33,7 +33,7 @@ def load(
     """
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens)
-    stored = files.read_json(checkpoints.locate(id_or_dir, [CONFIG]) / CONFIG)
+    stored = files.read_json(hub.locate(id_or_dir, [CONFIG]) / CONFIG)
     kind = stored.get("model_type")
     if (layout := next((layout for layout in _LAYOUTS if layout.model_type == kind), None)) is None:
         supported = ", ".join(repr(layout.model_type) for layout in _LAYOUTS)
@@ -43,18 +43,18 @@ def load(
     reader: Reader
     if isinstance(network, Wav2Vec2):
         reader = clip_reader.ClipReader(
-            checkpoints.locate(id_or_dir, clip_reader.FILES),
+            hub.locate(id_or_dir, clip_reader.FILES),
             network,
             max_tokens=max_tokens or default_at_most,
         )
     else:
         assert isinstance(network, Bert)
-        folder = checkpoints.locate(id_or_dir, tokenizer_files.FILES)
+        folder = hub.locate(id_or_dir, tokenizer_files.FILES)
         source = (
             tokenizer_files.read_saved(folder) if trained else tokenizer_files.read_checkpoint(folder, stored)
         )
         default = min(filter(None, (source.usual_length, default_at_most)), default=None)
         reader = tokenizing.Tokenizer(source, network, max_tokens=max_tokens or default)
-    params = layout.read_params(checkpoints.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
+    params = layout.read_params(hub.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
     audio = isinstance(network, Wav2Vec2)
     return Encoder(audio=audio, network=network, params=params, reader=reader, layout=layout)

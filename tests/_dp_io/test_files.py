@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _dp_io import checkpoints, files, terminal
+from _dp_io import checkpoints, files, messages
 from _dp_io.privacy_record import PrivacyRecord
 
 RECORD = PrivacyRecord(
@@ -126,7 +126,7 @@ def test_a_transposed_tensor_is_stored_as_it_reads(tmp_path):
     ("value", "text"), [(1.0000001, "1.00001"), (9.9999999999, "10"), (0.1, "0.1"), (math.inf, "inf")]
 )
 def test_printed_epsilons_are_never_too_low(value, text):
-    assert terminal.rounded_up(value) == text
+    assert messages.rounded_up(value) == text
 
 
 @pytest.mark.parametrize(

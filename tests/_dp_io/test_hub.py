@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub.utils import _http, httpx
 
 from _dp_io import checkpoints
+from _dp_io.hub import locate, look_for
 
 COMMIT = "0" * 40
 CONFIG = b"{}"
@@ -73,7 +74,7 @@ def unreachable(request):
 def test_a_failure_of_the_hub_is_one_line_that_names_its_cause(hub, answer, advice):
     hub(answer)
     with pytest.raises(FileNotFoundError, match=rf"^model 'owner/model' .*{advice}.*\Z"):
-        checkpoints.locate("owner/model", [checkpoints.WEIGHTS])
+        locate("owner/model", [checkpoints.WEIGHTS])
 
 
 @pytest.mark.parametrize(
@@ -98,21 +99,21 @@ def test_a_local_path_is_never_looked_up(hub, model, cause):
     Path("weights").touch()
     Path("link").symlink_to("gone")
     with pytest.raises(OSError, match=cause):
-        checkpoints.locate(model, [checkpoints.WEIGHTS])
+        locate(model, [checkpoints.WEIGHTS])
     assert requests == []
 
 
 @pytest.mark.parametrize("model", ["owner/model", "model-without-owner", "timm/resnet18.a1_in1k"])
 def test_a_cached_id_still_loads_beside_a_folder_named_as_its_owner(hub, model):
     hub(ordinary)
-    folder = checkpoints.locate(model, ["config.json"])
+    folder = locate(model, ["config.json"])
     Path(model).parent.mkdir(exist_ok=True)
-    assert checkpoints.locate(model, ["config.json"]) == folder
+    assert locate(model, ["config.json"]) == folder
     assert (folder / "config.json").read_bytes() == CONFIG
 
 
 def test_asking_for_a_file_that_a_model_lacks_prints_nothing(hub, caplog, monkeypatch):
     hub(ordinary)
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
-    assert checkpoints.look_for("owner/model", "privacy.json") == (None, True)
+    assert look_for("owner/model", "privacy.json") == (None, True)
     assert caplog.messages == []

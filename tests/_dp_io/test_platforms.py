@@ -9,7 +9,8 @@ from pathlib import Path, PureWindowsPath
 
 import pytest
 
-from _dp_io import files, privacy_record
+from _dp_io import files
+from _dp_io.files import require_apart
 from accounting._ledger import store
 
 SETTINGS = store.Settings("row", 10, 1e-6)
@@ -95,8 +96,8 @@ def test_a_name_in_another_case_is_inside_the_output_only_where_case_is_ignored(
             path.with_name(path.name.lower()).symlink_to(path)
 
     out, predictions, mkdir = tmp_path / "Out", tmp_path / "out" / "online.csv", os.mkdir
-    privacy_record.require_apart(out, predictions)
+    require_apart(out, predictions)
     monkeypatch.setattr(os, "mkdir", mkdir_in_both_cases)
     with pytest.raises(ValueError, match="must stay apart"):
-        privacy_record.require_apart(out, predictions)
+        require_apart(out, predictions)
     assert not list(tmp_path.iterdir())

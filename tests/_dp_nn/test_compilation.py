@@ -37,7 +37,7 @@ def start(tmp_path, monkeypatch):
         reset(dict(zip(SETTINGS, (chosen_folder, -1, 0), strict=True)))
         compiled.clear()
         with warnings.catch_warnings(record=True) as shown:
-            compile_cache.remember()
+            compile_cache.enable()
             assert jax.jit(lambda x: x * factor)(np.float32(3)).item() == 3 * factor
             warnings.warn("another warning", stacklevel=1)
         *others, last = (str(warning.message) for warning in shown)

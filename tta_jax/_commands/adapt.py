@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from _dp_io import figures, files, privacy_record, terminal
-from accounting._ledger.charging import Claim, Terms, paid_for
-from accounting._statements import chains
+from _dp_io import figures, files, messages, privacy_record
+from _dp_io.files import require_apart
+from accounting._shared import Claim, Terms, chains, paid_for
 from tta_jax._commands import adapt_options, earlier_runs, predicting, stream_plot
 from tta_jax._commands.adapt_loop import Stream
 from tta_jax._commands.adapt_options import Settings
@@ -56,9 +56,9 @@ def adapt_folder(
     for path in (out, predictions, report):
         if path is not None:
             files.require_new(Path(path))
-    privacy_record.require_apart(out, predictions, report, ledger)
+    require_apart(out, predictions, report, ledger)
     if Path(model, privacy_record.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
-        privacy_record.require_apart(Path(model), predictions, report, ledger)
+        require_apart(Path(model), predictions, report, ledger)
     if report is not None:
         figures.require_possible(Path(report))
     paths = batching.find(folder)
@@ -143,4 +143,4 @@ def _warn_of_copies(records: Sequence[Record]) -> None:
     for group in batching.copies(list(slots)):
         if len({slots[path] for path in group}) > 1:
             shown = ", ".join(map(str, group[:5]))
-            terminal.warn(f"{len(group)} copies of one image count as separate records: {shown}")
+            messages.warn(f"{len(group)} copies of one image count as separate records: {shown}")

@@ -9,9 +9,9 @@ from typing import Any
 import optax
 
 import dp_jax
-from _dp_io import checks, terminal
+from _dp_io import checks, messages
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._epsilon.costs import Price
+from accounting._shared import Price
 from tta_jax._core.adapter import Adapter, Privacy
 from tta_jax._default import factory, step_size
 from tta_jax._images import batching
@@ -139,7 +139,7 @@ class Settings:
             noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
             classes = len(classifier.labels)
             if self.balanced and not factory.balances(noise, records, classes):
-                terminal.warn(
+                messages.warn(
                     f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
                 )
             return factory.build(

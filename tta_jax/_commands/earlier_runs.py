@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
-from _dp_io import checkpoints, privacy_record, terminal
+from _dp_io import hub, messages, privacy_record
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._ledger.charging import Claim
-from accounting._statements import chains
+from accounting._shared import Claim, chains
 
 
 def read(model: str | Path, unit: str) -> PrivacyRecord | None:
     """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
-    path, sure = checkpoints.look_for(model, privacy_record.FILE_NAME)
+    path, sure = hub.look_for(model, privacy_record.FILE_NAME)
     if path is None:
         if not sure:
-            terminal.warn(
+            messages.warn(
                 f"the Hub cannot be asked whether {model} has a {privacy_record.FILE_NAME}; if it was itself "
                 "adapted, the epsilon reported here leaves that out"
             )
@@ -27,7 +26,7 @@ def read(model: str | Path, unit: str) -> PrivacyRecord | None:
 def records_are_new(parent: PrivacyRecord, claim: Claim | None, *, declared: bool, model: str | Path) -> bool:
     """Whether no record of this run was in any run behind `parent`. Tells the operator what follows."""
     if not parent.private:
-        terminal.warn(f"{model} was adapted without a guarantee, so the new model has none either")
+        messages.warn(f"{model} was adapted without a guarantee, so the new model has none either")
         return False
     runs = [link.run_id for link in chains.links(parent)]
     if claim and claim.overlaps(runs):
@@ -36,9 +35,9 @@ def records_are_new(parent: PrivacyRecord, claim: Claim | None, *, declared: boo
     elif claim and claim.holds(runs):
         return True
     if claim and not claim.holds(runs):
-        terminal.warn(f"the ledger lacks a run that made {model}, so budgets do not count what that run cost")
+        messages.warn(f"the ledger lacks a run that made {model}, so budgets do not count what that run cost")
     if not declared:
-        terminal.warn(
+        messages.warn(
             f"{model} was itself adapted, and its cost adds to this run's, unless --new-records declares, "
             "or a ledger shows, that it used none of these records"
         )

@@ -10,8 +10,7 @@ import optax
 from flax import struct
 
 import dp_jax
-from dp_jax._gradients import microbatches
-from dp_jax._sharding import mesh_axes
+from dp_jax._shared import checked_mask, with_automatic_axes
 from tta_jax._core import batch_statistics, parameters
 from tta_jax._core.parameters import Adapted, Path, Shape
 from tta_jax._core.per_example_model import ApplyFn, Model
@@ -118,13 +117,13 @@ class Adapter:
         gradient is not finite, keeps its slot and contributes nothing. An example's logits reveal that
         example: they are not covered by the guarantee.
         """
-        return mesh_axes.with_automatic_axes(self._step, (inputs, mask))(params, state, inputs, mask)
+        return with_automatic_axes(self._step, (inputs, mask))(params, state, inputs, mask)
 
     def _step(
         self, params: PyTree, state: AdapterState, inputs: PyTree, mask: jax.Array | None
     ) -> tuple[AdapterState, jax.Array]:
         model = Model(self._apply_fn, params)
-        mask = microbatches.checked_mask(inputs, mask)
+        mask = checked_mask(inputs, mask)
         self._inspect_once(model, inputs)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)
         return self._absorb(model, state.replace(memory=memory), total, mask.size), logits

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dp_jax._gradients.clipping import widen
+from dp_jax._shared import widen
 
 PyTree = Any
 Path = tuple[str, ...]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dp_jax._gradients.clipping import widen
+from dp_jax._shared import widen
 from tta_jax._core import objectives, parameters
 from tta_jax._core.parameters import Adapted
 

@@ -9,7 +9,7 @@ import jax
 import optax
 
 import dp_jax
-from dp_jax._gradients import ghost_norms, isolation
+from dp_jax._shared import factored, isolated_sum
 from tta_jax._core.adapter import AdapterState, Rule
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import Model
@@ -45,8 +45,8 @@ class PerExampleRule(Rule):
                 total, optax.tree.cast_like(self.clip_and_sum(model, contributions, keep), total)
             )
 
-        total, logits = isolation.isolated_sum(
-            ghost_norms.factored(per_example) if self.ghost_clipping else per_example,
+        total, logits = isolated_sum(
+            factored(per_example) if self.ghost_clipping else per_example,
             add,
             self.zeros(state.adapted),
             (inputs, state.slot_keys(mask.size)),

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from dp_jax._gradients import clipping, isolation
+from dp_jax._shared import isolated_sum, squared_norms
 from tta_jax._core.adapter import Adapter, AdapterState
 from tta_jax._core.per_example_model import Model
 from tta_jax._core.per_example_rule import PerExampleRule
@@ -80,10 +80,10 @@ class ByPerson:
             return ravel_pytree(contribution)[0].astype(pending.sums.dtype), logits
 
         def add_images(so_far: PyTree, contributions: jax.Array, keep: jax.Array) -> PyTree:
-            usable = keep & jnp.isfinite(clipping.squared_norms(contributions))
+            usable = keep & jnp.isfinite(squared_norms(contributions))
             return so_far[0] + jnp.where(usable[:, None], contributions, 0), so_far[1] + usable
 
-        (sums, images), logits = isolation.isolated_sum(
+        (sums, images), logits = isolated_sum(
             per_image, add_images, (pending.sums, pending.images), (inputs, keys), mask
         )
         _, unravel = ravel_pytree(pending.total)

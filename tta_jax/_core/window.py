@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from dp_jax._mechanism import secret_state
+from dp_jax._shared import Secret, require_present
 
 PyTree = Any
 T = TypeVar("T")
 
 
-class Window(secret_state.Secret):
+class Window(Secret):
     """The sum of the batches seen since the last update. It has no noise yet, so it is a secret."""
 
     secret_window_sum: PyTree = struct.field(repr=False)
@@ -38,7 +38,7 @@ class Window(secret_state.Secret):
         self, part: PyTree, size: int, length: int, update: Callable[[Self], T], held: T
     ) -> tuple[Self, T]:
         """Adds a batch of `size`. Returns the window, and `update(window)` if it is full, else `held`."""
-        secret_state.require_present(self.secret_window_sum)
+        require_present(self.secret_window_sum)
         grown = self.replace(
             secret_window_sum=jax.tree.map(jnp.add, self.secret_window_sum, part), filled=self.filled + size
         )

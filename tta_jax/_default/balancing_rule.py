@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dp_jax._gradients import clipping
-from dp_jax._sharding import mesh_axes
+from dp_jax._shared import clip_and_sum, local_copy
 from tta_jax._core import objectives, parameters
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
@@ -65,7 +64,7 @@ class FewClassesRule(PerExampleRule):
             logits = model.logits(adapted | bias, example)  # only the histogram moves the head's bias
             return objectives.entropy(logits / _TEMPERATURE), logits
 
-        gradient, logits = jax.grad(loss, has_aux=True)(mesh_axes.local_copy(state.adapted, example))
+        gradient, logits = jax.grad(loss, has_aux=True)(local_copy(state.adapted, example))
         full = objectives.class_logits(logits)
         if len(full) != self.classes:
             raise ValueError(f"classes={self.classes}, but the model has {len(full)}")
@@ -77,9 +76,7 @@ class FewClassesRule(PerExampleRule):
     def clip_and_sum(self, model: Model, contributions: Parts, keep: jax.Array) -> Parts:
         norms = self._norms(bool(parameters.head_bias(model.params, self.classes)))
         return Parts._make(
-            clipping.clip_and_sum(part, norm, keep)
-            if norm
-            else jax.tree.map(lambda x: jnp.zeros_like(x[0]), part)
+            clip_and_sum(part, norm, keep) if norm else jax.tree.map(lambda x: jnp.zeros_like(x[0]), part)
             for part, norm in zip(contributions, norms, strict=True)
         )
 

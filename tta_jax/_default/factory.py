@@ -9,7 +9,7 @@ import jax
 
 import dp_jax
 from _dp_io import checks
-from dp_jax._gradients import microbatches
+from dp_jax._shared import check_microbatch_size
 from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, AdapterState, Rule
 from tta_jax._core.parameters import Adapted, Selector
@@ -88,7 +88,7 @@ def build(
     ghost_clipping: bool = True,
 ) -> Adapter:
     records, classes = checks.integer("records", records), max(2, checks.integer("classes", classes))
-    microbatches.check_microbatch_size(microbatch_size)
+    check_microbatch_size(microbatch_size)
     privacy = dp_jax.Gaussian(
         clip_norm=step_size.CLIP_NORM,
         noise_multiplier=noise_multiplier,

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from _dp_io import record_ids, terminal
+from _dp_io import messages, record_ids
 from _dp_nn.local_devices import LocalDevices
-from dp_jax._random.host import HostRandom
+from dp_jax._shared import HostRandom
 from tta_jax._images import decoding
 from tta_jax._images.formats import dicom
 from tta_jax.models._classifier import Classifier
@@ -46,7 +46,7 @@ def find(folder: Path) -> list[Path]:
         dicom.require_extra()
     if paths and others:
         kinds = ", ".join(f"{suffix}: {count}" for suffix, count in others.most_common(5))
-        terminal.warn(f"files in {folder} that are not named as images are left out ({kinds})")
+        messages.warn(f"files in {folder} that are not named as images are left out ({kinds})")
     if not paths:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(decoding.SUFFIXES))})")
     return sorted(paths)
@@ -125,11 +125,11 @@ def read(
             readers.map(lambda path: path and decoding.read(path, classifier), group) for group in groups
         )
         coming = next(decoded)
-        for group in terminal.progress(groups, description):
+        for group in messages.progress(groups, description):
             batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
             for slot, pixels in enumerate(coming):
                 if isinstance(pixels, Exception):
-                    terminal.warn(f"cannot read {group[slot]}: {pixels}")
+                    messages.warn(f"cannot read {group[slot]}: {pixels}")
                 elif pixels is not None:
                     batch.pixels[slot], batch.readable[slot] = pixels, True
             coming = next(decoded, iter(()))

@@ -6,7 +6,7 @@ import optax
 
 import dp_jax
 from _dp_io import checks
-from dp_jax._gradients import microbatches
+from dp_jax._shared import check_microbatch_size
 from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, Privacy, Rule
 from tta_jax._core.parameters import Selector
@@ -46,7 +46,7 @@ def adapter(
         raise ValueError(f"method must come from a call such as tta_jax.tent(), got {method!r}")
     if not isinstance(privacy, Privacy):
         raise ValueError(f"privacy must be a dp_jax.Gaussian, a dp_jax.ClipOnly or None, got {privacy!r}")
-    microbatches.check_microbatch_size(microbatch_size)
+    check_microbatch_size(microbatch_size)
     settings: dict[str, Any] = {
         "method": method,
         "optimizer": optimizer,

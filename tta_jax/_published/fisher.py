@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dp_jax._gradients import clipping, isolation, microbatches
+from dp_jax._shared import checked_mask, isolated_sum, weighted_sum
 from tta_jax._core import objectives, parameters
 from tta_jax._core.parameters import Adapted, Selector
 from tta_jax._core.per_example_model import ApplyFn, Model
@@ -44,17 +44,17 @@ def fisher_information(
 def _mean_gradient(
     apply_fn: ApplyFn, microbatch_size: int | None, params: PyTree, adapted: Adapted, batch: PyTree
 ) -> Adapted:
-    model, mask = Model(apply_fn, params), microbatches.checked_mask(batch, None)
+    model, mask = Model(apply_fn, params), checked_mask(batch, None)
 
     def loss(point: Adapted, example: PyTree) -> jax.Array:
         log_p = jax.nn.log_softmax(objectives.class_logits(model.logits(point, example)))
         return -log_p[jnp.argmax(log_p)]
 
     def add(total: Adapted, grads: Adapted, keep: jax.Array) -> Adapted:
-        part = clipping.weighted_sum(grads, jnp.full(keep.shape, 1 / mask.size), keep)
+        part = weighted_sum(grads, jnp.full(keep.shape, 1 / mask.size), keep)
         return optax.tree.add(total, optax.tree.cast_like(part, total))
 
-    return isolation.isolated_sum(
+    return isolated_sum(
         lambda example: (jax.grad(loss)(adapted, example), None),
         add,
         optax.tree.zeros_like(adapted),

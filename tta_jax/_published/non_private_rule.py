@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import optax
 
 import dp_jax
-from dp_jax._gradients import clipping, isolation
-from dp_jax._sharding import mesh_axes
+from dp_jax._shared import clip_and_sum, isolated_sum, local_copy, squared_norms, weighted_sum
 from tta_jax._core import objectives
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
@@ -80,9 +79,9 @@ class BaselineRule:
             average = average.including(loss, keep)
         kept = keep.sum(dtype=jnp.int32)
         if self.privacy is None:
-            return (clipping.weighted_sum(grads, jnp.ones(mask.size), keep), kept), average, logits
+            return (weighted_sum(grads, jnp.ones(mask.size), keep), kept), average, logits
         grads = optax.tree.scale(mask.sum() / jnp.maximum(kept, 1), grads)
-        return (clipping.clip_and_sum(grads, self.privacy.clip_norm, keep), kept), average, logits
+        return (clip_and_sum(grads, self.privacy.clip_norm, keep), kept), average, logits
 
     def score(self, model: Model, point: Adapted, slots: PyTree, mask: jax.Array) -> Pass:
         def loss(adapted: Adapted, slot: PyTree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -95,14 +94,14 @@ class BaselineRule:
 
         def per_example(slot: PyTree) -> tuple[Adapted, Pass]:
             gradient = jax.value_and_grad(loss, has_aux=True)
-            (value, (keep, logits)), grads = gradient(mesh_axes.local_copy(point, slot), slot)
+            (value, (keep, logits)), grads = gradient(local_copy(point, slot), slot)
             return grads, Pass(grads, value, keep, logits)
 
         # Nothing is summed yet: the rows come back whole, as aux.
-        _, rows = isolation.isolated_sum(
+        _, rows = isolated_sum(
             per_example, lambda *_: None, None, slots, mask, microbatch_size=self.microbatch_size
         )
-        return rows._replace(keep=rows.keep & mask & jnp.isfinite(clipping.squared_norms(rows.grads)))
+        return rows._replace(keep=rows.keep & mask & jnp.isfinite(squared_norms(rows.grads)))
 
     def update(self, model: Model, state: AdapterState, mean: tuple[Adapted, jax.Array]) -> AdapterState:
         total, kept = mean
@@ -122,7 +121,7 @@ class BaselineRule:
 
 
 def _mean(rows: PyTree, keep: jax.Array) -> PyTree:
-    return clipping.weighted_sum(rows, jnp.ones(keep.shape) / jnp.maximum(keep.sum(), 1), keep)
+    return weighted_sum(rows, jnp.ones(keep.shape) / jnp.maximum(keep.sum(), 1), keep)
 
 
 def _unlike_the_average(logits: jax.Array, keep: jax.Array, average: Average) -> tuple[jax.Array, Average]:

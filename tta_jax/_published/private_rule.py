@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import optax
 
-from dp_jax._gradients import clipping
-from dp_jax._sharding import mesh_axes
+from dp_jax._shared import clip_and_sum, local_copy
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import Model
@@ -51,10 +50,10 @@ class PrivateRule(PerExampleRule):
 
         # This batch's own gradient would let one example move every other example's term.
         point = uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted
-        return jax.grad(loss, has_aux=True)(mesh_axes.local_copy(point, example))
+        return jax.grad(loss, has_aux=True)(local_copy(point, example))
 
     def clip_and_sum(self, model: Model, contributions: Adapted, keep: jax.Array) -> Adapted:
-        return clipping.clip_and_sum(contributions, self.privacy.clip_norm, keep)
+        return clip_and_sum(contributions, self.privacy.clip_norm, keep)
 
     def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
         gradient = self.method.penalised(mean, state.adapted, model.source(state.adapted))

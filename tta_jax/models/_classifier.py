@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from _dp_io import checkpoints, files, privacy_record
+from _dp_io import checkpoints, files, hub, privacy_record
 from tta_jax.models import _hugging_face, _image_processors, _layout, _precision, _timm
 from tta_jax.models._layout import Blueprint
 
@@ -91,11 +91,11 @@ def load_classifier(id_or_dir: str | Path) -> Classifier:
 
     Raises ValueError or OSError, naming the cause, for a missing, damaged or unsupported checkpoint.
     """
-    folder = checkpoints.locate(id_or_dir, _SETTINGS)
+    folder = hub.locate(id_or_dir, _SETTINGS)
     with _naming(id_or_dir):
         blueprint = _read_blueprint(folder)
     # Weights are never cached without their privacy record, which an offline adaptation must find.
-    folder = checkpoints.locate(id_or_dir, [*_SETTINGS, *checkpoints.WEIGHT_FILES, privacy_record.FILE_NAME])
+    folder = hub.locate(id_or_dir, [*_SETTINGS, *checkpoints.WEIGHT_FILES, privacy_record.FILE_NAME])
     with _naming(id_or_dir):
         return Classifier(blueprint, folder)
 

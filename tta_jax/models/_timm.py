@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 from PIL import Image
 
-from _dp_io import terminal
+from _dp_io import messages
 from tta_jax.models import _activations, _layout
 from tta_jax.models._common import square_patch
 from tta_jax.models._convnext import ConvNeXt
@@ -100,7 +100,7 @@ def _labels(config: Config) -> tuple[str, ...]:
     if isinstance(names, list) and len(names) == len(indices):
         return tuple(map(str, names))
     # A model that was given a new head may keep the names of its old classes.
-    terminal.warn(
+    messages.warn(
         f"the model's {len(names)} label_names do not fit its {len(indices)} classes; using indices"
     )
     return tuple(indices)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from _dp_io import files, terminal
+from _dp_io import files, messages
 from nvdp_jax.encoders._inputs import Inputs, Item
 from nvdp_jax.encoders._speech import audio_files
 from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
@@ -47,10 +47,10 @@ class ClipReader:
         try:
             clip, sound = self._decode(Path(cells[0]).absolute())
         except ValueError as error:
-            terminal.warn(f"cannot read {shown}: {error}")
+            messages.warn(f"cannot read {shown}: {error}")
             return None
         if sound.channels_cancel:
-            terminal.warn(
+            messages.warn(
                 f"the channels of {shown} cancel, so their mean, which the encoder hears, is nearly silent; "
                 "save one channel alone"
             )
@@ -99,5 +99,5 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             return nested
     if (folder / _PREPROCESSOR).is_file():
         return files.read_json(folder / _PREPROCESSOR)
-    terminal.warn(f"{folder} has no {_PREPROCESSOR}; assuming normalised audio at 16 kHz")
+    messages.warn(f"{folder} has no {_PREPROCESSOR}; assuming normalised audio at 16 kHz")
     return {}

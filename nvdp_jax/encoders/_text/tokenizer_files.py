@@ -8,7 +8,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from _dp_io import checks, files, formats, terminal
+from _dp_io import checks, files, formats, messages
 from nvdp_jax.encoders._text import tokenizer_classes
 from nvdp_jax.encoders._text.tokenizer_classes import Json, content
 
@@ -82,7 +82,7 @@ def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json,
     if kind is None and not (folder / _TOKENIZER).is_file():
         raise ValueError(f"a {name} needs a {_TOKENIZER}")
     if kind is None and name not in _GENERIC_NAMES:
-        terminal.warn(f"the {name} of {folder} is read from {_TOKENIZER} alone; transformers' ids may differ")
+        messages.warn(f"the {name} of {folder} is read from {_TOKENIZER} alone; transformers' ids may differ")
     settings = (kind.special_tokens if kind else {}) | settings
     own = {token["id"]: token for token in stored.get("added_tokens", [])}
     if "added_tokens_decoder" in settings:
@@ -102,7 +102,7 @@ def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json,
     if settings.get("split_special_tokens"):
         added = _without_special(added, len(vocabulary))
     if not pipeline.get("post_processor"):
-        terminal.warn(f"the tokenizer of {folder} has no template, so texts get no [CLS] or [SEP] token")
+        messages.warn(f"the tokenizer of {folder} has no template, so texts get no [CLS] or [SEP] token")
     return pipeline | {"added_tokens": added}
 
 

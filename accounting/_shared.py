@@ -1,0 +1,22 @@
+"""The private parts that our other packages may use. They import nothing else that is private."""
+
+from accounting._epsilon import costs, finite_tail, gaussian_curve, gaussian_sums, poisson
+from accounting._epsilon.costs import Cost, Price
+from accounting._ledger import charging
+from accounting._ledger.charging import Claim, Terms, paid_for
+from accounting._statements import chains
+
+__all__ = [
+    "Claim",
+    "Cost",
+    "Price",
+    "Terms",
+    "chains",
+    "charging",
+    "costs",
+    "finite_tail",
+    "gaussian_curve",
+    "gaussian_sums",
+    "paid_for",
+    "poisson",
+]

@@ -61,7 +61,7 @@ def _files(_workplace, monkeypatch, trained):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: str(TINY[name]))
     for module in (nvdp_jax, nvdp_jax._cli):
         monkeypatch.setattr(module, "train", train_once)
-    monkeypatch.setattr(nvdp_jax._fitting, "_STEPS", 2)
+    monkeypatch.setattr("nvdp_jax._training.receiver_head._STEPS", 2)
     rng = np.random.default_rng(0)
     for folder in ("photos", "new-photos", "labelled-photos", "scans"):
         for name in ("cat", "hound"):

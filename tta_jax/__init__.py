@@ -1,25 +1,6 @@
 """Private test-time adaptation of a deployed classifier (DP-TTA, arXiv 2606.01908)."""
 
-from tta_jax._commands.adapt import adapt_folder
-from tta_jax._commands.evaluating import evaluate_folder
-from tta_jax._commands.predicting import predict_folder
-from tta_jax._default.factory import default_adapter
-from tta_jax._published.factory import adapter
-from tta_jax._published.fisher import fisher_information
-from tta_jax._published.methods import come, deyo, eata, sar, tent
-from tta_jax.models._classifier import load_classifier
+import lazy_loader
 
-__all__ = [
-    "adapt_folder",
-    "adapter",
-    "come",
-    "default_adapter",
-    "deyo",
-    "eata",
-    "evaluate_folder",
-    "fisher_information",
-    "load_classifier",
-    "predict_folder",
-    "sar",
-    "tent",
-]
+# The public names are listed in `__init__.pyi`. Each is imported on first use, so `--help` needs no JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -9,34 +9,34 @@ theme:
 nav:
   - Overview: index.md
   - Guides:
-      - Adapting a classifier: adaptation.md
-      - Sharing texts and speech: nvdp.md
-      - Budgets, chains and people: budgets.md
-      - Private training: training.md
-      - Choosing epsilon: epsilon.md
-  - Privacy:
-      - The threat model: privacy.md
-      - Accounting: accounting.md
-      - The mechanism: mechanism.md
-      - The maths of releases: nvdp-maths.md
-      - The papers' NVDP model: nvdp-paper.md
-      - Auditing a step: audit.md
+      - Adapting a classifier: guides/adaptation.md
+      - Sharing texts and speech: guides/nvdp.md
+      - Budgets, chains and people: guides/budgets.md
+      - Private training: guides/training.md
+      - Choosing epsilon: guides/epsilon.md
+  - Methods:
+      - The threat model: methods/privacy.md
+      - Accounting: methods/accounting.md
+      - The mechanism: methods/mechanism.md
+      - The maths of releases: methods/nvdp-maths.md
+      - The papers' NVDP model: methods/nvdp-paper.md
+      - Auditing a step: methods/audit.md
   - Reference:
-      - Image files: images.md
-      - Classifier checkpoints: classifiers.md
-      - Tables and audio clips: tables.md
-      - Output files: formats.md
-      - Limits and faults: limits.md
-      - Python API: api.md
-      - Upgrading: upgrading.md
+      - Image files: reference/images.md
+      - Classifier checkpoints: reference/classifiers.md
+      - Tables and audio clips: reference/tables.md
+      - Output files: reference/formats.md
+      - Limits and faults: reference/limits.md
+      - Python API: reference/api.md
+      - Upgrading: reference/upgrading.md
   - Benchmarks:
-      - Adaptation: adaptation-benchmarks.md
-      - Releases: nvdp-benchmarks.md
-      - Speed: performance.md
-      - Other libraries: comparison.md
+      - Adaptation: benchmarks/adaptation.md
+      - Releases: benchmarks/nvdp.md
+      - Speed: benchmarks/performance.md
+      - Other libraries: benchmarks/comparison.md
   - Development:
-      - Architecture: architecture.md
-      - Contributing: contributing.md
+      - Architecture: development/architecture.md
+      - Contributing: development/contributing.md
 
 validation:
   omitted_files: warn

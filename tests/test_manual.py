@@ -16,15 +16,19 @@ import nvdp_jax._cli
 import tta_jax._cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PROGRAMS = {"dp-account": accounting._cli, "dp-tta": tta_jax._cli, "nvdp": nvdp_jax._cli}
 # These pages' commands take long on any model, or are those of the README.
-ONLY_PARSED = re.compile(r".*-benchmarks|performance|nvdp-paper|adaptation")
+ONLY_PARSED = re.compile(r"docs/(benchmarks/.*|methods/nvdp-paper|guides/adaptation)")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TINY = {
     "google/vit-base-patch16-224": ROOT / "tests/tta_jax/golden/hf_vit",
     MINILM: ROOT / "tests/nvdp_jax/data/bert",
 }
+
+
+def name_of(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix()
 
 
 def blocks(page, language):
@@ -37,9 +41,7 @@ def commands(page):
 
 
 def pages(having):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if having(page)], ids=lambda page: page.stem
-    )
+    return pytest.mark.parametrize("page", [page for page in PAGES if having(page)], ids=name_of)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def test_the_commands_run(run_command, page):
     if page.stem == "budgets":  # it starts from the model of another page
         nvdp_jax.train("train.tsv", encoder=MINILM, release_epsilon=8).save("model")
     for program, name, *arguments in commands(page):
-        if ONLY_PARSED.fullmatch(page.stem):
+        if ONLY_PARSED.fullmatch(name_of(page)):
             typer.main.get_command(PROGRAMS[program].app).commands[name].make_context(name, arguments)
         else:
             outcome = run_command(PROGRAMS[program].main, name, *arguments)

@@ -1,8 +1,14 @@
 """What every stored format shares: a version, and one message for a damaged field."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 
 def check_version(found: object, version: int, *, source: Path | str) -> None:
@@ -11,6 +17,19 @@ def check_version(found: object, version: int, *, source: Path | str) -> None:
         raise ValueError(
             f"{source} has format version {found}; this dp-jax reads version {' or '.join(known)}"
         )
+
+
+def decode(stored: object, type: type[T], *, source: Path | str) -> T:
+    """Converts a parsed JSON value to `type`, such as a dataclass or a `msgspec.Struct`.
+
+    Unknown keys are ignored. A missing or ill-typed field, or a ValueError from `__post_init__`, raises one
+    ValueError that names `source`, so do not call this inside `parsing`.
+    """
+    try:
+        return msgspec.convert(stored, type)
+    except (msgspec.ValidationError, RecursionError) as error:
+        cause = re.sub(r"^Object missing required field `(.*?)`", r"it lacks '\1'", str(error))
+        raise ValueError(f"{source} is damaged: {cause}") from error
 
 
 @contextmanager

@@ -2,17 +2,15 @@
 
 from accounting._epsilon import costs, finite_tail, gaussian_curve, gaussian_sums, poisson
 from accounting._epsilon.costs import Cost, Price
-from accounting._ledger import charging
-from accounting._ledger.charging import Claim, Terms, paid_for
+from accounting._ledger.charging import Admission, LedgerOptions, paid_for
 from accounting._statements import chains
 
 __all__ = [
-    "Claim",
+    "Admission",
     "Cost",
+    "LedgerOptions",
     "Price",
-    "Terms",
     "chains",
-    "charging",
     "costs",
     "finite_tail",
     "gaussian_curve",

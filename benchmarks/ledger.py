@@ -17,23 +17,23 @@ from unittest import mock
 import accounting
 from _dp_io import record_ids
 from accounting._epsilon.costs import Price
-from accounting._ledger.charging import Claim, Terms
+from accounting._ledger.charging import LedgerOptions
 
 
 def run(path: Path, records: int, *, files: bool) -> None:
     """The check and the charge. A file's digest is made from its name, so no time goes to reading it."""
     names = [f"patient-{index // 4:06}/scan-{index % 4}.png" for index in range(records)]
     with mock.patch.object(record_ids, "digest", lambda name: hashlib.sha256(name.encode()).hexdigest()[:32]):
-        claim = Claim(
-            Terms(ledger=path, budget=100.0),
+        admission = LedgerOptions(ledger=path, budget=100.0).admit(
+            [record_ids.canonical(name) for name in names],
             command="adapt" if files else "release",
             unit="image" if files else "row",
             price=Price.of_sums(1.0822),
             delta=1e-6,
-            records=[record_ids.canonical(name) for name in names],
             files=zip(names, names, strict=True) if files else (),  # type: ignore[arg-type]
         )
-    claim.charge()
+    assert admission.claim is not None
+    admission.claim.charge()
 
 
 def report(name: str, path: Path, step: Callable[[], object]) -> None:

@@ -15,7 +15,7 @@ from _dp_io.privacy_record import PrivacyRecord
 from accounting._epsilon.costs import Cost, Price
 from accounting._ledger import duplicates, store, upgrade
 
-_DELTA = 1e-6  # of a ledger whose first run has none
+_DEFAULT_DELTA = 1e-6  # of a ledger whose first run has none
 _NOT_COVERED = (
     "that the run took place: a file that repeats an earlier one stops a run until the operator says whose "
     "it is, and neither that stop nor that decision is hidden"
@@ -24,7 +24,7 @@ PLURAL = {"person": "people", "image": "images", "row": "rows"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Terms:
+class LedgerOptions:
     """The ledger's options, under their names in `adapt_folder` and `Model.release`."""
 
     ledger: str | Path | None = None
@@ -49,156 +49,201 @@ class Terms:
         if self.ledger is not None and not private:
             raise ValueError("this run has no guarantee, so no budget can pay for it; leave out --ledger")
 
+    def admit(
+        self,
+        records: Sequence[str | None],
+        *,
+        command: str,
+        unit: str,
+        price: Price | None,
+        delta: float,
+        files: Iterable[tuple[str, Path]] = (),
+        id_column: str | None = None,
+    ) -> "Admission":
+        """Checks which records can afford a run, and spends nothing. Without a ledger, all of them can.
+
+        Args:
+            records: A canonical id for each use of a record. A use whose id is None is never admitted.
+            command: The run's name in the ledger.
+            unit: What a record is: "image", "row" or "person".
+            price: What the run costs a record; None if it has no guarantee, which a ledger refuses.
+            delta: The run's delta, which a new ledger takes unless there is a `budget_delta`.
+            files: The (id, path) of each file, to catch a copy under a new id.
+            id_column: The name of the column that the ids come from.
+        """
+        self.require_guarantee(price is not None)
+        if self.ledger is None or price is None:
+            return Admission([id_ is not None for id_ in records])
+        claim = Claim(
+            self,
+            path=Path(self.ledger),
+            command=command,
+            unit=unit,
+            price=price,
+            id_column=None if id_column is None else record_ids.canonical_column(id_column),
+        )
+        admitted = set(claim.check([id_ for id_ in records if id_ is not None], files, delta=delta))
+        return Admission([id_ in admitted for id_ in records], claim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Admission:
+    """Which records a run may use. Call `charge` after the work, and before anything is written.
+
+    Attributes:
+        admitted: For each record, whether the run may use it. The others must not affect the output.
+        claim: What `charge` will spend; None without a ledger.
+    """
+
+    admitted: list[bool]
+    claim: "Claim | None" = None
+
+    def charge(self, record: PrivacyRecord) -> PrivacyRecord:
+        """Charges the ledger, if there is one, and adds the run's id and the ledger's limit to `record`."""
+        if self.claim is None:
+            return record
+        return dataclasses.replace(
+            record, run_id=self.claim.charge(), not_covered=(*record.not_covered, _NOT_COVERED)
+        )
+
 
 class _Cohort(NamedTuple):
-    """Records with one past, which this run uses equally often."""
+    """Accounts that have the same history and that this run uses equally often, so they cost the same."""
 
     accounts: list[str]
     history: store.History
     uses: int
-    after: Cost
+    total_after_run: Cost
     affordable: bool
 
 
+@dataclasses.dataclass
 class Claim:
-    """One run's claim on a ledger. Making it checks the budgets and spends nothing; `charge` spends.
+    """One run's two transactions with a ledger: `check` spends nothing, and `charge` spends."""
 
-    Attributes:
-        admitted: For each of `records`, whether the run may use it. The others must count for nothing.
-    """
+    options: LedgerOptions
+    _: dataclasses.KW_ONLY
+    path: Path
+    command: str
+    unit: str
+    price: Price
+    id_column: str | None
 
-    def __init__(
-        self,
-        terms: Terms,
-        *,
-        command: str,
-        unit: str,
-        price: Price,
-        delta: float,
-        records: Sequence[str | None],
-        files: Iterable[tuple[str, Path]] = (),
-        id_column: str | None = None,
-    ) -> None:
-        """`records` has a canonical id for each use, or None if there is none. `files` are (id, path)."""
-        assert terms.ledger is not None
-        self._terms, self._path, self._command = terms, Path(terms.ledger), command
-        self._unit, self._price = unit, price
-        self._id_column = None if id_column is None else record_ids.canonical_column(id_column)
-        if new := not os.path.lexists(self._path):
-            if terms.budget is None:
-                raise FileNotFoundError(f"the ledger {self._path} does not exist; give --budget to start it")
-            settings = store.Settings(unit, terms.budget, terms.budget_delta or delta or _DELTA)
-        self._files = [(digest, id_) for id_, path in files if (digest := record_ids.digest(path))]
-        self._records = [id_ for id_ in records if id_ is not None]
-        with store.started(self._path, settings) if new else upgrade.opened(self._path, write=True) as book:
-            self._settle(book)
+    def check(self, ids: list[str], files: Iterable[tuple[str, Path]], *, delta: float) -> list[str]:
+        """Starts the ledger if it is new. Returns those of `ids` that can afford the run."""
+        if os.path.lexists(self.path):
+            new_settings = None
+        elif self.options.budget is None:
+            raise FileNotFoundError(f"the ledger {self.path} does not exist; give --budget to start it")
+        else:
+            budget_delta = self.options.budget_delta or delta or _DEFAULT_DELTA
+            new_settings = store.Settings(self.unit, self.options.budget, budget_delta)
+        self._digests = [(digest, id_) for id_, path in files if (digest := record_ids.digest(path))]
+        with (
+            store.started(self.path, new_settings) if new_settings else upgrade.opened(self.path, write=True)
+        ) as book:
+            self._check_run(book)
             aliases = book.aliases()
-            if unit == "person":
-                self._records = _one_name_each(self._records, aliases)
-            cohorts = self._cohorts(book)
+            if self.unit == "person":
+                ids = _one_name_each(ids, aliases)
+            cohorts = self._cohorts(book, ids)
             spent = {account for cohort in cohorts if not cohort.affordable for account in cohort.accounts}
-            if spent and not terms.skip_spent:
+            if spent and not self.options.skip_spent:
                 raise ValueError(
                     f"{self._overspending(book, cohorts)}. Add --skip-spent to go on without them, or raise "
-                    f"the budget with `dp-account ledger {self._path}` and --set-budget or --set-delta"
+                    f"the budget with `dp-account ledger {self.path}` and --set-budget or --set-delta"
                 )
             if spent:
                 messages.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
-            self._held = {run.run_id: number for number, run in book.runs().items()}
-            self._met = {run for cohort in cohorts if cohort.affordable for run in cohort.history.uses}
-        if new:
-            messages.warn(f"started a new ledger, {self._path}, in which nothing has been spent")
-        self._records = [id_ for id_ in self._records if duplicates.account(id_, aliases) not in spent]
-        admitted = set(self._records)
-        self.admitted = [id_ in admitted for id_ in records]
+            self._run_numbers = {run.run_id: number for number, run in book.runs().items()}
+            self._runs_of_admitted = {
+                number for cohort in cohorts if cohort.affordable for number in cohort.history.uses
+            }
+        if new_settings:
+            messages.warn(f"started a new ledger, {self.path}, in which nothing has been spent")
+        self._admitted = [id_ for id_ in ids if duplicates.account(id_, aliases) not in spent]
+        return self._admitted
 
-    def holds(self, run_ids: Collection[str | None]) -> bool:
+    def ledger_has_all(self, run_ids: Collection[str | None]) -> bool:
         """Whether all these runs were charged to this ledger."""
-        return all(run_id in self._held for run_id in run_ids)
+        return all(run_id in self._run_numbers for run_id in run_ids)
 
-    def overlaps(self, run_ids: Collection[str | None]) -> bool:
+    def shares_records_with(self, run_ids: Collection[str | None]) -> bool:
         """Whether one of these runs was charged for a record that is now admitted."""
-        return any(self._held.get(run_id or "") in self._met for run_id in run_ids)
-
-    def charged(self, record: PrivacyRecord) -> PrivacyRecord:
-        """Charges, and returns the run's `record` with its id and the ledger's own limit."""
-        return dataclasses.replace(
-            record, run_id=self.charge(), not_covered=(*record.not_covered, _NOT_COVERED)
-        )
+        return any(self._run_numbers.get(run_id or "") in self._runs_of_admitted for run_id in run_ids)
 
     def charge(self) -> str:
         """Checks again and charges the admitted records, in one transaction. Returns the run's random id."""
         run_id, time = secrets.token_hex(16), datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")
-        with upgrade.opened(self._path, write=True) as book:
-            book.add_files(self._settle(book))
-            cohorts = self._cohorts(book)
+        with upgrade.opened(self.path, write=True) as book:
+            book.add_files(self._check_run(book))
+            cohorts = self._cohorts(book, self._admitted)
             if not all(cohort.affordable for cohort in cohorts):
                 raise ValueError(
                     f"the ledger changed while this run worked: {self._overspending(book, cohorts)}. "
                     "Nothing was written or charged; run again with --skip-spent"
                 )
-            size, price = sum(len(cohort.accounts) for cohort in cohorts), self._price
-            run = book.add_run(
-                store.Run(run_id, time, self._command, size, price.summed, price.once, self._id_column)
+            size, price = sum(len(cohort.accounts) for cohort in cohorts), self.price
+            number = book.add_run(
+                store.Run(run_id, time, self.command, size, price.summed, price.once, self.id_column)
             )
             for cohort in cohorts:
-                uses = cohort.history.uses | {run: cohort.uses}
-                book.set_history(cohort.accounts, store.History(uses, cohort.after))
+                uses = cohort.history.uses | {number: cohort.uses}
+                book.set_history(cohort.accounts, store.History(uses, cohort.total_after_run))
             book.commit()
         return run_id
 
-    def _settle(self, book: store.Book) -> list[tuple[str, str]]:
-        """Checks the ledger's terms and deals with copies. Returns the files that are new to it."""
+    def _check_run(self, book: store.Book) -> list[tuple[str, str]]:
+        """Checks that the run suits the ledger, and applies `--copies`. Returns the files new to it."""
         self._check_settings(book.settings())
-        stored = {run.id_column for run in book.runs().values()}
-        columns = {record_ids.canonical_column(name) for name in stored if name is not None} - {
-            self._id_column
-        }
-        if self._id_column is not None and columns:
+        stored = [run.id_column for run in book.runs().values() if run.id_column is not None]
+        other_columns = set(map(record_ids.canonical_column, stored)) - {self.id_column}
+        if self.id_column is not None and other_columns:
             raise ValueError(
-                f"the ledger {self._path} knows each {self._unit} by the column {columns.pop()!r}, not "
-                f"{self._id_column!r}; other ids would start every budget afresh. Use the old name"
+                f"the ledger {self.path} knows each {self.unit} by the column {other_columns.pop()!r}, not "
+                f"{self.id_column!r}; other ids would start every budget afresh. Use the old name"
             )
-        new, copies = duplicates.find(book, self._files)
-        if copies and self._terms.copies is None:
+        new_files, copies = duplicates.find(book, self._digests)
+        if copies and self.options.copies is None:
+            id_, other_ids = copies[0]
             raise ValueError(
-                f"a file of {copies[0][0]!r} is a copy of one that the ledger {self._path} or this run has "
-                f"under {copies[0][1][0]!r} ({len(copies)} in all). Remove it or restore its name; or add "
-                f"`--copies same` if they are one {self._unit} with one budget, or `--copies distinct` if not"
+                f"a file of {id_!r} is a copy of one that the ledger {self.path} or this run has "
+                f"under {other_ids[0]!r} ({len(copies)} in all). Remove it or restore its name; or add "
+                f"`--copies same` if they are one {self.unit} with one budget, or `--copies distinct` if not"
             )
-        if self._terms.copies == "same":
+        if self.options.copies == "same":
             duplicates.join(book, copies)
-        return new
+        return new_files
 
     def _check_settings(self, stored: store.Settings) -> None:
-        name, terms = f"the ledger {self._path}", self._terms
-        if stored.unit != self._unit:
+        name = f"the ledger {self.path}"
+        if stored.unit != self.unit:
             raise ValueError(
-                f"{name} counts each {stored.unit}, and this run each {self._unit}; "
+                f"{name} counts each {stored.unit}, and this run each {self.unit}; "
                 "match its --group-by, or use another ledger"
             )
         for what, given, kept in (
-            ("budget", terms.budget, stored.budget),
-            ("delta", terms.budget_delta, stored.delta),
+            ("budget", self.options.budget, stored.budget),
+            ("delta", self.options.budget_delta, stored.delta),
         ):
             if given not in (None, kept):
                 raise ValueError(
                     f"{name} has a {what} of {kept!r}, not {given!r}; give that, or change it with "
-                    f"`dp-account ledger {self._path} --set-{what}`"
+                    f"`dp-account ledger {self.path} --set-{what}`"
                 )
-        if not (alone := self._price.cost()).fits(stored.budget, stored.delta):
+        if not (alone := self.price.cost()).fits(stored.budget, stored.delta):
             raise ValueError(
                 f"this run alone costs {_described(alone, stored.delta)}, which is over the budget of "
                 f"{stored.budget:g} in {name}; lower the run's epsilon, or raise the budget or its delta"
             )
 
-    def _cohorts(self, book: store.Book) -> list[_Cohort]:
+    def _cohorts(self, book: store.Book, ids: Sequence[str]) -> list[_Cohort]:
         aliases, settings = book.aliases(), book.settings()
-        uses = collections.Counter(duplicates.account(id_, aliases) for id_ in self._records)
+        uses = collections.Counter(duplicates.account(id_, aliases) for id_ in ids)
         numbers, alike = book.history_numbers(uses), collections.defaultdict(list)
         for account in sorted(uses):
             alike[numbers.get(account, 0), uses[account]].append(account)
-        cohorts, costs = [], {count: self._price.cost(count) for _, count in alike}
+        cohorts, costs = [], {count: self.price.cost(count) for _, count in alike}
         for (number, count), accounts in alike.items():
             history = book.history(number)
             after = Cost(*history.spent).plus(costs[count])
@@ -209,12 +254,13 @@ class Claim:
 
     def _overspending(self, book: store.Book, cohorts: Sequence[_Cohort]) -> str:
         over, settings = [cohort for cohort in cohorts if not cohort.affordable], book.settings()
-        some, total = (sum(len(cohort.accounts) for cohort in group) for group in (over, cohorts))
-        repeated = f", used {over[0].uses} times here," * (over[0].uses > 1)
+        count, total = (sum(len(cohort.accounts) for cohort in group) for group in (over, cohorts))
+        example = over[0]
+        repeated = f", used {example.uses} times here," if example.uses > 1 else ""
         return (
-            f"{some} of {total} {PLURAL[self._unit]} cannot afford this run: {over[0].accounts[0]!r}"
-            f"{repeated} would reach {_described(over[0].after, settings.delta)}, and the budget in "
-            f"{self._path} is {settings.budget:g}"
+            f"{count} of {total} {PLURAL[self.unit]} cannot afford this run: {example.accounts[0]!r}"
+            f"{repeated} would reach {_described(example.total_after_run, settings.delta)}, "
+            f"and the budget in {self.path} is {settings.budget:g}"
         )
 
 
@@ -235,7 +281,7 @@ def paid_for(record: PrivacyRecord) -> Iterator[None]:
 
 
 def _one_name_each(people: Sequence[str], aliases: Mapping[str, str]) -> list[str]:
-    """A person under two names would fill two slots, which the run's own guarantee does not cover."""
+    """Keeps each person's first name. Under two they would count twice, which the guarantee excludes."""
     first: dict[str, str] = {}
     for name in people:
         if (other := first.setdefault(duplicates.account(name, aliases), name)) != name:

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from _dp_io import checks, record_ids
 from _dp_io.tables import reading
-from accounting._shared import Claim, Cost, Price, Terms
+from accounting._shared import Admission, Cost, LedgerOptions, Price
 
-_FATE = "and each releases a noised fixed point"
+_OUTCOME = "and each releases a noised fixed point"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Owners:
+@dataclasses.dataclass(frozen=True)
+class IdOptions:
     """The options of `Model.release` that identify rows, under the same names."""
 
-    terms: Terms
+    ledger_options: LedgerOptions
+    _: dataclasses.KW_ONLY
     id_column: str | None
     group_by: str | None
     max_rows: int | None
@@ -30,7 +31,7 @@ class Owners:
             checks.store(self, max_rows=rows)
         if self.id_column is not None and self.group_by is not None:
             raise ValueError("with --group-by a row is known by its person; leave out --id-column")
-        if self.id_column is not None and self.terms.ledger is None:
+        if self.id_column is not None and self.ledger_options.ledger is None:
             raise ValueError("--id-column needs a --ledger; ids never go into a release")
 
     def admit(
@@ -42,58 +43,58 @@ class Owners:
         audio: bool,
         cost: Cost,
         delta: float,
-    ) -> tuple[list[bool], Claim | None]:
-        """Which rows may be released, and the claim to charge. `cost` is that of one row or one person."""
-        if self.group_by is None and self.terms.ledger is None:
-            return [True] * len(table.rows), None
+    ) -> Admission:
+        """Which rows may be released. `cost` is that of one row or one person."""
+        if self.group_by is None and self.ledger_options.ledger is None:
+            return Admission([True] * len(table.rows))
         column = self.group_by or self.id_column
         if column and labels and record_ids.canonical_column(column) == record_ids.canonical_column(labels):
             raise ValueError(f"the column '{column}' holds the labels, but an id must be public")
         clips = _clips(table, columns[0]) if audio else []
-        names = self._names(table, () if audio else table.texts(columns), clips)
-        reading.warn_of_gaps(names, f"have no id, {_FATE}")
-        kept = [name is not None for name in names]
+        ids = self._ids(table, () if audio else table.texts(columns), clips)
+        reading.warn_of_gaps(ids, f"have no id, {_OUTCOME}")
+        kept = [id_ is not None for id_ in ids]
         if self.max_rows is not None:
-            kept = list(_first(names, self.max_rows))
+            kept = list(_within_max_rows(ids, self.max_rows))
             reading.warn_of_rows(
-                [name is not None and not keep for name, keep in zip(names, kept, strict=True)],
-                f"come after a person's first {self.max_rows} (--max-rows), {_FATE}",
+                [id_ is not None and not keep for id_, keep in zip(ids, kept, strict=True)],
+                f"come after a person's first {self.max_rows} (--max-rows), {_OUTCOME}",
             )
-        if self.terms.ledger is None:
-            return kept, None
         # A person pays the same for any number of rows, but a row's id pays each time that it appears.
-        records = names if self.group_by is None else list(dict.fromkeys(names))
-        claim = Claim(
-            self.terms,
+        records = ids if self.group_by is None else list(dict.fromkeys(ids))
+        admission = self.ledger_options.admit(
+            records,
             command="release",
             unit="row" if self.group_by is None else "person",
             price=Price(cost),
             delta=delta,
-            records=records,
             id_column=column or "path",
-            files=((name, clip) for name, clip in zip(names, clips, strict=False) if name and clip),
+            files=((id_, clip) for id_, clip in zip(ids, clips, strict=False) if id_ and clip),
         )
-        admitted = dict(zip(records, claim.admitted, strict=True))
-        return [keep and admitted[name] for name, keep in zip(names, kept, strict=True)], claim
+        affordable = dict(zip(records, admission.admitted, strict=True))
+        admitted = [keep and affordable[id_] for id_, keep in zip(ids, kept, strict=True)]
+        return dataclasses.replace(admission, admitted=admitted)
 
-    def _names(
+    def _ids(
         self, table: reading.Table, texts: Sequence[tuple[str, ...] | None], clips: Sequence[Path | None]
     ) -> list[str | None]:
-        column, option = (
-            (self.id_column, "--id-column") if self.group_by is None else (self.group_by, "--group-by")
-        )
+        """Each row's canonical id, or None if it has none."""
+        if self.group_by is None:
+            column, option = self.id_column, "--id-column"
+        else:
+            column, option = self.group_by, "--group-by"
         if column is not None:
             cells = table.cells(column, option=option)
         elif clips:
-            cells = [_within(clip, table.folder) if clip else None for clip in clips]
+            cells = [_id_of_clip(clip, table.folder) if clip else None for clip in clips]
         else:
             raise ValueError("a ledger needs a public id for each text; give --id-column or --group-by")
-        names = [(cell and record_ids.canonical(cell)) or None for cell in cells]
-        if not any(names):
+        ids = [record_ids.canonical(cell or "") or None for cell in cells]
+        if not any(ids):
             raise ValueError(f"no row of {table.name} has an id; check {option}")
         if any(texts) and all(cell in text for cell, text in zip(cells, texts, strict=True) if text):
             raise ValueError(f"{option} names the texts themselves, but an id must be public")
-        return names
+        return ids
 
 
 def _clips(table: reading.Table, column: str) -> list[Path | None]:
@@ -102,14 +103,15 @@ def _clips(table: reading.Table, column: str) -> list[Path | None]:
     ]
 
 
-def _within(clip: Path, folder: Path) -> str:
+def _id_of_clip(clip: Path, folder: Path) -> str:
     """A clip's path from the table's folder; for one elsewhere, its whole path."""
     clip, folder = (Path(os.path.normpath(path.absolute())) for path in (clip, folder))
     return (clip.relative_to(folder) if clip.is_relative_to(folder) else clip).as_posix()
 
 
-def _first(names: Sequence[str | None], most: int) -> Iterator[bool]:
+def _within_max_rows(ids: Sequence[str | None], max_rows: int) -> Iterator[bool]:
+    """For each row, whether it is among the first `max_rows` of its person."""
     seen: collections.Counter[str | None] = collections.Counter()
-    for name in names:
-        seen[name] += 1
-        yield name is not None and seen[name] <= most
+    for id_ in ids:
+        seen[id_] += 1
+        yield id_ is not None and seen[id_] <= max_rows

@@ -8,10 +8,10 @@ from typing import Any
 from _dp_io import checks, files, formats, messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_io.tables import reading
-from accounting._shared import Terms, costs
+from accounting._shared import LedgerOptions, costs
 from nvdp_jax import _stored
 from nvdp_jax._columns import input_columns, label_columns
-from nvdp_jax._columns.id_columns import Owners
+from nvdp_jax._columns.id_columns import IdOptions
 from nvdp_jax._model import evaluation
 from nvdp_jax._model.certified_sender import PooledSender
 from nvdp_jax._model.evaluation import Evaluation
@@ -109,17 +109,17 @@ class Model:
         ValueError before the slow work. The charge is made before this returns, whether or not you save.
         """
         checks.seed("insecure_seed", insecure_seed)
-        terms = Terms(
+        ledger_options = LedgerOptions(
             ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
         )
-        owners = Owners(terms=terms, id_column=id_column, group_by=group_by, max_rows=max_rows)
-        sender, rows = self._sender, owners.max_rows or 1
+        id_options = IdOptions(ledger_options, id_column=id_column, group_by=group_by, max_rows=max_rows)
+        sender, rows = self._sender, id_options.max_rows or 1
         if not no_privacy and not sender.record().private:
             raise ValueError(
                 "this model has no privacy guarantee; train one with --release-epsilon, "
                 "or pass --no-privacy to release without one"
             )
-        terms.require_guarantee(not no_privacy and insecure_seed is None)
+        ledger_options.require_guarantee(not no_privacy and insecure_seed is None)
         if group_by is not None:
             if not isinstance(sender, PooledSender):
                 raise ValueError("a published model has no epsilon to split; leave out --group-by")
@@ -132,7 +132,7 @@ class Model:
         cost = noise.cost(rows) if noise else costs.Cost()
         if ledger is not None and isinstance(sender, PooledSender):
             cost = cost.plus(sender.network.mechanism.cost())
-        kept, claim = owners.admit(
+        admission = id_options.admit(
             table,
             columns,
             labels=(label_column or self.label_column),
@@ -141,16 +141,16 @@ class Model:
             delta=sender.record().delta,
         )
 
-        items = _only(kept, self._items(table, columns))
+        items = _only(admission.admitted, self._items(table, columns))
         input_columns.warn_of_copies(items)
         encoded: Any = sender.encode(self._encoder, items, self._layers)
         sample, privacy = sender.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
         labels = None
         if noise:
             seed = None if insecure_seed is None else insecure_seed + 1
-            labels, privacy = noise.draw(_only(kept, true), insecure_seed=seed), noise.added_to(privacy, rows)
-        if claim:
-            privacy = claim.charged(privacy)
+            labels = noise.draw(_only(admission.admitted, true), insecure_seed=seed)
+            privacy = noise.added_to(privacy, rows)
+        privacy = admission.charge(privacy)
         return Release(
             sample=sample, privacy=privacy, model_id=self.model_id, labels=labels, _label_noise=noise
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from _dp_io import checkpoints, files, formats
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._shared import charging
+from accounting._shared import paid_for
 from nvdp_jax import _tasks
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._privacy.randomised_response import LabelNoise
@@ -48,7 +48,7 @@ class Release:
         if self.labels is not None and (noise := self._label_noise):
             tensors["labels"] = self.labels
             metadata["labels"] = files.to_json({**noise.task.to_dict(), "epsilon": noise.epsilon})
-        with charging.paid_for(self.privacy), files.staged(Path(path)) as draft:
+        with paid_for(self.privacy), files.staged(Path(path)) as draft:
             checkpoints.write_tensors(draft, tensors, metadata)
 
     @classmethod

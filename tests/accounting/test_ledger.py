@@ -21,20 +21,24 @@ from hypothesis import strategies as st
 
 import accounting
 from _dp_io import record_ids
+from _dp_io.privacy_record import PrivacyRecord
 from accounting._cli import main
 from accounting._epsilon import finite_tail
 from accounting._epsilon.costs import Cost, Price
 from accounting._ledger import store
-from accounting._ledger.charging import Claim, Terms
+from accounting._ledger.charging import LedgerOptions
 
 STORED = Path(__file__).parent / "ledger_v1.sqlite"
 NIGHT = Price.of_sums(2 / finite_tail.mu_of(10, 1e-6))  # as `dp-tta adapt --epsilon 10` calibrates it
+RECORD = PrivacyRecord(
+    epsilon=1.0, delta=0.0, adjacency="replace_one", unit="row", mechanism={}, not_covered=()
+)
 SEEDED = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 
 
-def claim(path, records, price=NIGHT, *, unit="image", delta=1e-6, files=(), **terms):
-    terms = Terms(ledger=path, **terms)
-    return Claim(terms, command="adapt", unit=unit, price=price, delta=delta, records=records, files=files)
+def admit(path, records, price=NIGHT, *, unit="image", delta=1e-6, files=(), **options):
+    options = LedgerOptions(ledger=path, **options)
+    return options.admit(records, command="adapt", unit=unit, price=price, delta=delta, files=files)
 
 
 def pure(epsilon, delta=0.0):
@@ -60,12 +64,12 @@ def test_thirty_nights_at_10_spend_98_5_and_leave_no_room_for_another(path):
         accounting.noise_multiplier(10, delta=1e-6), delta=1e-6, uses=30, independent=True
     )
     for night in range(30):
-        claim(path, [f"{i}.png" for i in range(night + 1)], budget=budget).charge()
+        admit(path, [f"{i}.png" for i in range(night + 1)], budget=budget).charge(RECORD)
     assert (round(spent(path, "0.png"), 1), spent(path, "29.png")) == (98.5, pytest.approx(10))
     assert spent(path) == spent(path, "0.png")
     with pytest.raises(ValueError, match=r"1 of 2 images cannot afford .*'0\.png'.* --skip-spent"):
-        claim(path, ["1.png", "0.png"])
-    assert claim(path, ["1.png", "0.png", None], skip_spent=True).admitted == [True, False, False]
+        admit(path, ["1.png", "0.png"])
+    assert admit(path, ["1.png", "0.png", None], skip_spent=True).admitted == [True, False, False]
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
@@ -73,8 +77,8 @@ def test_uses_within_one_adaptation_add_their_mu_and_those_of_a_release_its_squa
     four = NIGHT.cost(4)
     assert round(Cost(four.mu_squared).epsilon_at(1e-6), 1) == 61.7
     assert four.epsilon_at(1e-6) == math.inf  # so long a shift passes the end of the noise's tail
-    claim(path, ["twice", "once", "twice"], Price.of_sums(4.0), budget=20).charge()
-    claim(path, ["rows"] * 2, Price(Cost(mu_squared=0.25))).charge()
+    admit(path, ["twice", "once", "twice"], Price.of_sums(4.0), budget=20).charge(RECORD)
+    admit(path, ["rows"] * 2, Price(Cost(mu_squared=0.25))).charge(RECORD)
     for name, uses, independent in ("once", 1, False), ("twice", 2, False), ("rows", 2, True):
         expected = accounting.epsilon(4.0, delta=1e-6, uses=uses, independent=independent)
         assert spent(path, name) == pytest.approx(expected)
@@ -91,12 +95,12 @@ def test_uses_within_one_adaptation_add_their_mu_and_those_of_a_release_its_squa
 )
 def test_a_budget_can_be_spent_exactly_and_no_further(path, price, runs, budget, delta):
     for _ in range(runs):
-        claim(path, ["a"], price, budget=budget, budget_delta=delta).charge()
+        admit(path, ["a"], price, budget=budget, budget_delta=delta).charge(RECORD)
     assert spent(path) <= budget * (1 + 1e-12)
     with pytest.raises(ValueError, match="cannot afford"):
-        claim(path, ["a"], price)
+        admit(path, ["a"], price)
     with pytest.raises(ValueError, match="cannot afford"):
-        claim(path, ["a"], pure(budget * 1e-7, delta / 1000))
+        admit(path, ["a"], pure(budget * 1e-7, delta / 1000))
 
 
 PRICES = st.one_of(
@@ -126,9 +130,9 @@ def test_any_runs_are_admitted_and_totalled_as_exact_arithmetic_says(runs):
                     cost[2] = 2 * mpmath.ncdf(mpmath.sqrt(cost[0]) - 11.3) + 2**49 * mpmath.ncdf(-11.3)
                 expected[name] = bool(within(totals[name] + cost, 9.87654))
                 totals[name] = totals[name] + cost * expected[name]
-            made = claim(path, records, price, budget=9.87654, skip_spent=True)
+            made = admit(path, records, price, budget=9.87654, skip_spent=True)
             assert made.admitted == [expected[name] for name in records]
-            made.charge()
+            made.charge(RECORD)
         for name, total in totals.items():
             if total.any():
                 assert within(total, spent(path, name))
@@ -145,21 +149,21 @@ def test_sums_and_products_are_rounded_up(parts, uses):
 
 
 def test_a_mix_is_never_below_the_tight_composition(path):
-    claim(path, ["a"], Price.of_sums(2.0), budget=20).charge()
-    claim(path, ["a", "a"], pure(1.5)).charge()
+    admit(path, ["a"], Price.of_sums(2.0), budget=20).charge(RECORD)
+    admit(path, ["a", "a"], pure(1.5)).charge(RECORD)
     parts = [accounting.GaussianSums(noise_multiplier=2.0), accounting.PureReleases(epsilon=1.5, uses=2)]
     tight = accounting.composed_epsilon(parts, delta=1e-6, adjacency="replace_one")
     assert tight <= spent(path) < tight + 0.2
 
 
 def test_delta_that_is_used_up_is_not_there_for_the_gaussian_curve(path):
-    claim(path, ["a"], pure(1, 9e-7), budget=11.1).charge()
-    assert claim(path, ["a", "b"], skip_spent=True).admitted == [False, True]
+    admit(path, ["a"], pure(1, 9e-7), budget=11.1).charge(RECORD)
+    assert admit(path, ["a", "b"], skip_spent=True).admitted == [False, True]
 
 
 def test_starting_a_ledger_never_replaces_one_that_appeared_meanwhile(path):
     with store.started(path, store.Settings("image", 10, 1e-6)):
-        claim(path, ["a"], budget=10).charge()
+        admit(path, ["a"], budget=10).charge(RECORD)
     assert spent(path, "a") == pytest.approx(10)
 
 
@@ -189,41 +193,55 @@ def test_ids_that_only_look_different_are_one():
     ],
 )
 def test_other_terms_are_refused_and_change_nothing(path, options, cause):
-    claim(path, ["a"], budget=20).charge()
+    admit(path, ["a"], budget=20).charge(RECORD)
     before = path.read_bytes()
     with pytest.raises(ValueError, match=cause):
-        claim(path, ["b"], **options)
+        admit(path, ["b"], **options)
     assert path.read_bytes() == before
 
 
 def test_a_run_at_another_delta_is_charged_at_the_ledgers(path):
     price = Price.of_sums(accounting.noise_multiplier(3, delta=1e-3))
-    claim(path, ["a"], price, delta=1e-3, budget=9, budget_delta=1e-8).charge()
+    admit(path, ["a"], price, delta=1e-3, budget=9, budget_delta=1e-8).charge(RECORD)
     assert spent(path) == pytest.approx(
         accounting.epsilon(accounting.noise_multiplier(3, delta=1e-3), delta=1e-8)
     )
 
 
+def test_without_a_ledger_every_id_is_admitted_and_a_charge_changes_nothing(tmp_path):
+    admission = admit(None, ["a", None, "a"], files=[("a", tmp_path / "missing")])
+    assert admission.admitted == [True, False, True]
+    assert admission.charge(RECORD) is RECORD
+
+
+def test_a_ledger_refuses_a_run_without_a_guarantee(path):
+    with pytest.raises(ValueError, match="no guarantee"):
+        admit(path, ["a"], None, budget=10)
+    assert not path.exists()
+
+
 def test_only_a_budget_starts_a_ledger_and_only_a_charge_spends(path):
     with pytest.raises(FileNotFoundError, match="give --budget"):
-        claim(path, ["a"])
+        admit(path, ["a"])
     with pytest.raises(ValueError, match="alone costs"):
-        claim(path, ["a"], budget=5)
+        admit(path, ["a"], budget=5)
     assert not list(path.parent.iterdir())
-    first, second = claim(path, ["a"], budget=10), claim(path, ["a", "b"])
+    first, second = admit(path, ["a"], budget=10), admit(path, ["a", "b"])
     assert accounting.ledger_state(path)["records"] == 0
-    first.charge()
+    first.charge(RECORD)
     with pytest.raises(ValueError, match="changed while this run worked"):
-        second.charge()
+        second.charge(RECORD)
     assert accounting.ledger_state(path)["records"] == 1
 
 
 def test_copies_stop_a_run_until_they_are_settled(path, tmp_path):
-    def run(contents, **terms):
+    def run(contents, **options):
         for name, content in contents.items():
             (tmp_path / name).write_text(content)
         files = [(name, tmp_path / name) for name in contents]
-        return claim(path, list(contents), Price.of_sums(8.0), files=files, budget=20, **terms).charge()
+        return admit(path, list(contents), Price.of_sums(8.0), files=files, budget=20, **options).charge(
+            RECORD
+        )
 
     def cost_of(*uses):
         return pytest.approx(accounting.epsilon(8.0 / math.hypot(*uses), delta=1e-6))
@@ -247,9 +265,9 @@ def race(path, barrier, results):
     for turn in range(8):
         try:
             barrier.wait()
-            made = claim(path.with_name(str(turn)), [str(i) for i in range(2000)], budget=10)
+            made = admit(path.with_name(str(turn)), [str(i) for i in range(2000)], budget=10)
             barrier.wait()
-            results.put((turn, made.charge() and "won"))
+            results.put((turn, made.charge(RECORD).run_id and "won"))
         except Exception as error:
             results.put((turn, "lost" if "cannot afford" in str(error) else repr(error)))
 
@@ -296,7 +314,7 @@ def test_a_wrong_or_damaged_ledger_is_refused_by_name_and_left_alone(run_command
     if path.exists():
         before = path.read_bytes()
         with pytest.raises((ValueError, OSError), match=cause):
-            claim(path, ["ann"], unit="person", budget=30)
+            admit(path, ["ann"], unit="person", budget=30)
         assert path.read_bytes() == before
 
 
@@ -328,15 +346,15 @@ def test_a_version_1_ledger_keeps_its_meaning(run_command, path, tmp_path):
     ]
     assert "anne has spent epsilon 7.88656." in run_command(main, "ledger", path, "--id", "anne").out
     assert "charged no person with the id 'eve'" in run_command(main, "ledger", path, "--id", "eve").err
-    assert claim(path, ["anne", "bob"], pure(5), unit="person", skip_spent=True).admitted == [False, True]
+    assert admit(path, ["anne", "bob"], pure(5), unit="person", skip_spent=True).admitted == [False, True]
     (tmp_path / "scan").write_text("Bob's scan")
     with pytest.raises(ValueError, match="under 'bob'"):
-        claim(path, ["eve"], pure(1), unit="person", files=[("eve", tmp_path / "scan")])
+        admit(path, ["eve"], pure(1), unit="person", files=[("eve", tmp_path / "scan")])
     assert hashlib.sha256(b"Bob's scan").hexdigest()[:32].encode() in STORED.read_bytes()
 
     assert "over the budget: 1" in run_command(main, "ledger", path, "--set-budget", 5).out
     assert run_command(main, "ledger", path, "--set-budget", 13, "--json").json["epsilon"] == state["epsilon"]
-    assert claim(path, ["anne"], pure(5), unit="person").admitted == [True]
+    assert admit(path, ["anne"], pure(5), unit="person").admitted == [True]
     assert run_command(main, "ledger", path, "--set-delta", 1e-9, "--json").json["epsilon"] > night + 4
 
 
@@ -359,8 +377,8 @@ def test_a_file_that_several_records_share_joins_none_of_them(path, tmp_path):
     for file in (blank, own):
         file.write_text(file.name)
     files = [("alice", blank), ("bob", blank), ("bob", own)]
-    claim(path, ["alice", "bob", "bob"], pure(1), files=files, budget=9, copies="distinct").charge()
+    admit(path, ["alice", "bob", "bob"], pure(1), files=files, budget=9, copies="distinct").charge(RECORD)
     with pytest.raises(ValueError, match="both 'alice' and 'bob'"):
-        claim(path, ["robert"], pure(1), files=[("robert", blank)], copies="same")
-    claim(path, ["robert"], pure(1), files=[("robert", blank), ("robert", own)], copies="same").charge()
+        admit(path, ["robert"], pure(1), files=[("robert", blank)], copies="same")
+    admit(path, ["robert"], pure(1), files=[("robert", blank), ("robert", own)], copies="same").charge(RECORD)
     assert [spent(path, name) for name in ("alice", "bob", "robert")] == [1, 3, 3]

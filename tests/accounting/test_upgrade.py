@@ -20,9 +20,10 @@ from pathlib import Path
 import pytest
 
 import accounting
+from _dp_io.privacy_record import PrivacyRecord
 from accounting._cli import main
 from accounting._epsilon.costs import Cost, Price
-from accounting._ledger.charging import Claim, Terms
+from accounting._ledger.charging import LedgerOptions
 
 ONCE, TWICE = (accounting.epsilon(4.0, delta=1e-6, uses=uses) for uses in (1, 2))
 SPENT = {
@@ -37,6 +38,9 @@ SPENT = {
     "ivy": 2 + 7 + 4,
     "": 2 + 7,
 }
+RECORD = PrivacyRecord(
+    epsilon=1.0, delta=0.0, adjacency="replace_one", unit="row", mechanism={}, not_covered=()
+)
 
 
 @pytest.fixture(params=["ledger_v1_spellings.sqlite", "ledger_v2.sqlite"])
@@ -44,9 +48,9 @@ def path(request, tmp_path):
     return Path(shutil.copy(Path(__file__).parent / request.param, tmp_path))
 
 
-def claim(path, people, epsilon, *, files=(), id_column=None, **terms):
+def admit(path, people, epsilon, *, files=(), id_column=None, **options):
     run = {"command": "release", "unit": "person", "price": Price(Cost(epsilon=epsilon)), "delta": 0}
-    return Claim(Terms(ledger=path, **terms), records=people, files=files, id_column=id_column, **run)
+    return LedgerOptions(ledger=path, **options).admit(people, files=files, id_column=id_column, **run)
 
 
 def spending(path, mark=""):
@@ -69,17 +73,17 @@ def test_the_spending_of_all_spellings_adds_up_and_reading_writes_nothing(path, 
     assert "People charged: 9. The most one has spent is epsilon 13." in shown
     assert "over the budget: 1" in shown
     with pytest.raises(PermissionError, match="must be writable"):
-        claim(path, ["hal"], 1)
+        admit(path, ["hal"], 1)
     assert path.read_bytes() == before
 
 
 def test_a_run_is_held_to_the_joined_budgets_and_only_its_charge_changes_the_file(path):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="'ivy' would reach epsilon 14"):
-        claim(path, ["ivy"], 1)
-    made = claim(path, ["ann", "cy", "dee", "gil", "ivy", ""], 4, skip_spent=True)
+        admit(path, ["ivy"], 1)
+    made = admit(path, ["ann", "cy", "dee", "gil", "ivy", ""], 4, skip_spent=True)
     assert (made.admitted, path.read_bytes()) == ([True, False, True, True, False, False], before)
-    made.charge()
+    made.charge(RECORD)
     charged = {"ann", "dee", "fay", "gil"}
     assert spending(path) == pytest.approx({name: SPENT[name] + 4 * (name in charged) for name in SPENT})
 
@@ -87,27 +91,27 @@ def test_a_run_is_held_to_the_joined_budgets_and_only_its_charge_changes_the_fil
 def test_files_and_the_column_of_ids_are_known_under_their_new_spellings(path, tmp_path):
     (scan := tmp_path / "scan").write_text("scan-b")
     for column in ("who", "who\ufe0f"):
-        assert claim(path, ["bob"], 1, files=[("bob", scan)], id_column=column).admitted == [True]
+        assert admit(path, ["bob"], 1, files=[("bob", scan)], id_column=column).admitted == [True]
     with pytest.raises(ValueError, match="by the column 'who', not 'visit'"):
-        claim(path, ["bob"], 1, id_column="visit")
+        admit(path, ["bob"], 1, id_column="visit")
     with pytest.raises(ValueError, match="by the column 'who', not ''"):
-        claim(path, ["bob"], 1, id_column="\ufe0f")
+        admit(path, ["bob"], 1, id_column="\ufe0f")
     with pytest.raises(ValueError, match="'robert' is a copy"):
-        claim(path, ["robert"], 1, files=[("robert", scan)])
-    claim(path, ["robert"], 1, files=[("robert", scan)], copies="same").charge()
+        admit(path, ["robert"], 1, files=[("robert", scan)])
+    admit(path, ["robert"], 1, files=[("robert", scan)], copies="same").charge(RECORD)
     assert spending(path)["bob"] == pytest.approx(SPENT["bob"] + 1)
 
 
 def test_the_file_of_a_person_who_was_never_charged_is_still_theirs(path, tmp_path):
     (scan := tmp_path / "scan").write_text("scan-j")
-    assert claim(path, ["joe"], 12, files=[("joe", scan)]).admitted == [True]
+    assert admit(path, ["joe"], 12, files=[("joe", scan)]).admitted == [True]
     with pytest.raises(ValueError, match="'eve' is a copy"):
-        claim(path, ["eve"], 1, files=[("eve", scan)])
+        admit(path, ["eve"], 1, files=[("eve", scan)])
 
 
 def test_whatever_is_written_has_a_version_that_the_first_release_refuses(path, tmp_path):
-    claim(path, ["ann"], 1).charge()
-    claim(tmp_path / "new", ["ann"], 1, budget=1)
+    admit(path, ["ann"], 1).charge(RECORD)
+    admit(tmp_path / "new", ["ann"], 1, budget=1)
     for written in (path, tmp_path / "new"):
         assert execute(written, "PRAGMA user_version") == [(2,)]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from _dp_io import figures, files, messages, privacy_record
 from _dp_io.files import require_apart
-from accounting._shared import Claim, Terms, chains, paid_for
+from accounting._shared import Admission, LedgerOptions, chains, paid_for
 from tta_jax._commands import adapt_options, earlier_runs, predicting, stream_plot
 from tta_jax._commands.adapt_loop import Stream
 from tta_jax._commands.adapt_options import Settings
@@ -49,10 +49,10 @@ def adapt_folder(
     so does a run that would overspend. A `ledger` is charged after that work, before anything is written.
     """
     folder, out, chosen = Path(images), Path(out), Settings(**settings)
-    terms = Terms(
+    ledger_options = LedgerOptions(
         ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
     )
-    terms.require_guarantee(chosen.price is not None)
+    ledger_options.require_guarantee(chosen.price is not None)
     for path in (out, predictions, report):
         if path is not None:
             files.require_new(Path(path))
@@ -68,10 +68,14 @@ def adapt_folder(
     classifier = load_classifier(model)
     batching.require_readable(paths, classifier, folder)
     parent = earlier_runs.read(model, chosen.unit) if chosen.price else None
-    terms.require_guarantee(parent is None or parent.private)
-    records, claim = _admit(records, terms, chosen)
+    ledger_options.require_guarantee(parent is None or parent.private)
+    admission = _admit(records, ledger_options, chosen)
+    records = [
+        record._replace(admitted=admitted)
+        for record, admitted in zip(records, admission.admitted, strict=True)
+    ]
     new_records = parent is not None and earlier_runs.records_are_new(
-        parent, claim, declared=new_records, model=model
+        parent, admission, declared=new_records, model=model
     )
 
     adapter = chosen.adapter_for(classifier, len(records))
@@ -96,7 +100,7 @@ def adapt_folder(
     )
 
     files.require_new(out)  # again, so that a name taken or a disk filled during the work costs no budget
-    record = claim.charged(chosen.record(adapter)) if claim else chosen.record(adapter)
+    record = admission.charge(chosen.record(adapter))
     record = chains.composed(parent, record, new_records=new_records) if parent else record
     with paid_for(record):
         with files.staged(out) as draft:
@@ -116,25 +120,22 @@ def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
 
 
-def _admit(records: list[Record], terms: Terms, chosen: Settings) -> tuple[list[Record], Claim | None]:
-    """The records, marked as the ledger allows, and the claim to charge."""
-    if terms.ledger is None or chosen.price is None:
+def _admit(records: Sequence[Record], ledger_options: LedgerOptions, chosen: Settings) -> Admission:
+    if ledger_options.ledger is None:  # a ledger stops the run at a copy
         _warn_of_copies(records)
-        return records, None
-    claim = Claim(
-        terms,
+    admission = ledger_options.admit(
+        [record.id for record in records],
         command="adapt",
         unit=chosen.unit,
         price=chosen.price,
         delta=chosen.delta,
-        records=[record.id for record in records],
         files=((record.id, path) for record in records for path in record.paths),
     )
-    if not any(claim.admitted):
+    if not any(admission.admitted):
         raise ValueError(
             "no record can afford this run, and adapting to none would only add noise to the model"
         )
-    return [record._replace(admitted=may) for record, may in zip(records, claim.admitted, strict=True)], claim
+    return admission
 
 
 def _warn_of_copies(records: Sequence[Record]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from _dp_io import hub, messages, privacy_record
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._shared import Claim, chains
+from accounting._shared import Admission, chains
 
 
 def read(model: str | Path, unit: str) -> PrivacyRecord | None:
@@ -23,19 +23,24 @@ def read(model: str | Path, unit: str) -> PrivacyRecord | None:
     return parent
 
 
-def records_are_new(parent: PrivacyRecord, claim: Claim | None, *, declared: bool, model: str | Path) -> bool:
+def records_are_new(
+    parent: PrivacyRecord, admission: Admission, *, declared: bool, model: str | Path
+) -> bool:
     """Whether no record of this run was in any run behind `parent`. Tells the operator what follows."""
     if not parent.private:
         messages.warn(f"{model} was adapted without a guarantee, so the new model has none either")
         return False
-    runs = [link.run_id for link in chains.links(parent)]
-    if claim and claim.overlaps(runs):
-        if declared:
+    run_ids = [link.run_id for link in chains.links(parent)]
+    if claim := admission.claim:
+        reused = claim.shares_records_with(run_ids)
+        if reused and declared:
             raise ValueError(f"the ledger shows that {model} has used some of these; leave out --new-records")
-    elif claim and claim.holds(runs):
-        return True
-    if claim and not claim.holds(runs):
-        messages.warn(f"the ledger lacks a run that made {model}, so budgets do not count what that run cost")
+        if not claim.ledger_has_all(run_ids):
+            messages.warn(
+                f"the ledger lacks a run that made {model}, so budgets do not count what that run cost"
+            )
+        elif not reused:
+            return True
     if not declared:
         messages.warn(
             f"{model} was itself adapted, and its cost adds to this run's, unless --new-records declares, "

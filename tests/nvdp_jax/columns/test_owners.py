@@ -12,10 +12,10 @@ import accounting
 from _dp_io import checkpoints
 from _dp_io.tables import reading
 from accounting._epsilon.costs import Cost
-from accounting._ledger.charging import Terms
+from accounting._ledger.charging import LedgerOptions
 from nvdp_jax import Model, Release
 from nvdp_jax._cli import main
-from nvdp_jax._columns.id_columns import Owners
+from nvdp_jax._columns.id_columns import IdOptions
 from nvdp_jax._privacy import certificate, mechanisms
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax.encoders._encoder import Encoder
@@ -179,13 +179,13 @@ def test_a_mistake_costs_no_budget_and_no_work(run_command, monkeypatch, options
 def test_a_clip_is_known_by_its_path_and_a_renamed_one_stops_the_release():
     def admit(*paths, **terms):
         Path("clips/list.csv").write_text("\n".join(["audio", *map(str, paths)]))
-        terms = Terms(ledger="ledger", budget=2, skip_spent=True, **terms)
-        owners = Owners(terms=terms, id_column=None, group_by=None, max_rows=None)
-        kept, claim = owners.admit(
+        options = LedgerOptions(ledger="ledger", budget=2, skip_spent=True, **terms)
+        owners = IdOptions(options, id_column=None, group_by=None, max_rows=None)
+        admission = owners.admit(
             reading.read("clips/list.csv"), ["audio"], audio=True, cost=Cost(0, 1), delta=0
         )
-        claim.charge()
-        return kept
+        admission.claim.charge()
+        return admission.admitted
 
     Path("clips").mkdir()
     for name in "ab":

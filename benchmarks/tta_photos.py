@@ -8,7 +8,7 @@ from PIL import Image
 
 from _dp_io import cli, files, messages
 from tta_jax._commands import evaluating
-from tta_jax._images import batching, class_folders
+from tta_jax._images import class_folders, discovery
 
 app = cli.new_app(__doc__)
 
@@ -18,7 +18,7 @@ def corrupt(photos: Path, out: Path) -> None:
     """Copy a folder with ImageNet-C's severity-5 Gaussian noise: deviation 0.38, then JPEG at quality 85."""
     rng = np.random.default_rng(0)
     with files.staged(out) as draft:
-        for path in messages.progress(batching.find(photos), "Corrupting"):
+        for path in messages.progress(discovery.find(photos), "Corrupting"):
             pixels = np.asarray(Image.open(path).convert("RGB")) / 255
             noisy = np.clip(pixels + rng.normal(scale=0.38, size=pixels.shape), 0, 1)
             target = draft / path.relative_to(photos)

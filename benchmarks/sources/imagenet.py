@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import extras
-from tta_jax._images import batching, class_folders
+from tta_jax._images import class_folders, discovery
 from tta_jax.models._preprocessing import Preprocessing
 
 CORRUPTIONS = (
@@ -33,7 +33,7 @@ class Labelled(NamedTuple):
 def official(root: Path, shift: str) -> Labelled:
     """`root/<corruption>/5/<wnid>/` for ImageNet-C; `root/<wnid>/` for ImageNet-R or clean photos."""
     folder = root / shift / str(_SEVERITY) if shift in CORRUPTIONS else root
-    paths = batching.find(folder)
+    paths = discovery.find(folder)
     labels = class_folders.true_classes(paths, folder, class_folders.imagenet_wnids())
     return Labelled(len(paths), lambda i: (Image.open(paths[i]), labels[i]))
 

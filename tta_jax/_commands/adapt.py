@@ -61,10 +61,10 @@ def adapt_folder(
         require_apart(Path(model), predictions, report, ledger)
     if report is not None:
         figures.require_possible(Path(report))
-    paths = batching.find(folder)
+    paths = discovery.find(folder)
     records = (discovery.of_people if chosen.group_by else discovery.of_images)(paths, folder)
     if chosen.fisher_images is not None:
-        _check_disjoint(paths, batching.find(Path(chosen.fisher_images)))
+        _check_disjoint(paths, discovery.find(Path(chosen.fisher_images)))
     classifier = load_classifier(model)
     batching.require_readable(paths, classifier, folder)
     parent = earlier_runs.read(model, chosen.unit) if chosen.price else None
@@ -115,7 +115,7 @@ def adapt_folder(
 
 def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
     in_protected, in_public = set(protected), set(public)
-    for group in batching.copies([*protected, *public]):
+    for group in discovery.copies([*protected, *public]):
         if in_protected.intersection(group) and in_public.intersection(group):
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
 
@@ -141,7 +141,7 @@ def _admit(records: Sequence[Record], ledger_options: LedgerOptions, chosen: Set
 def _warn_of_copies(records: Sequence[Record]) -> None:
     """Tells the operator, and only the operator: the reported epsilon never depends on content."""
     slots = {path: slot for slot, record in enumerate(records) for path in record.paths}
-    for group in batching.copies(list(slots)):
+    for group in discovery.copies(list(slots)):
         if len({slots[path] for path in group}) > 1:
             shown = ", ".join(map(str, group[:5]))
             messages.warn(f"{len(group)} copies of one image count as separate records: {shown}")

@@ -14,21 +14,22 @@ from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import Price
 from tta_jax._core.adapter import Adapter, Privacy
 from tta_jax._default import factory, step_size
-from tta_jax._images import batching
-from tta_jax._published import methods
-from tta_jax._published.factory import adapter
-from tta_jax._published.fisher import fisher_information
+from tta_jax._images import batching, discovery
+from tta_jax._methods import published as published_methods
+from tta_jax._methods.factory import adapter
+from tta_jax._methods.fisher import fisher_information
+from tta_jax._methods.method import Method
 from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier
 from tta_jax.models._common import early_norms
 
-METHODS: dict[str, Callable[..., methods.Method]] = {
-    "tent": methods.tent,
-    "eata": methods.eata,
-    "sar": methods.sar,
-    "deyo": methods.deyo,
-    "come": methods.come,
-    "deyo-come": lambda: methods.deyo(come=True),
+METHODS: dict[str, Callable[..., Method]] = {
+    "tent": published_methods.tent,
+    "eata": published_methods.eata,
+    "sar": published_methods.sar,
+    "deyo": published_methods.deyo,
+    "come": published_methods.come,
+    "deyo-come": lambda: published_methods.deyo(come=True),
 }
 EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
 MAX_BATCH_SIZE = 4096
@@ -206,7 +207,7 @@ def price_of(privacy: Privacy) -> Price | None:
 
 
 def public_fisher(classifier: Classifier, folder: Path) -> Any:
-    paths = batching.find(folder)
+    paths = discovery.find(folder)
     batching.require_readable(paths, classifier, folder)
     # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
     batches = batching.batches(batching.shuffled(paths, 0), classifier, 64, "Reading the public images")

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from tta_jax._commands import predicting
-from tta_jax._images import batching, class_folders
+from tta_jax._images import class_folders, discovery
 from tta_jax.models._classifier import load_classifier
 
 
@@ -47,7 +47,7 @@ def evaluate_folder(
 ) -> Evaluation:
     """Scores a model on one folder of images a class, each named by label, wnid or class index."""
     folder = Path(images)
-    paths = batching.find(folder)
+    paths = discovery.find(folder)
     classifiers = [load_classifier(name) for name in ([model] if source is None else [model, source])]
     if classifiers[0].labels != classifiers[-1].labels:
         raise ValueError(f"{model} and {source} have different classes, so they cannot be compared")

@@ -10,7 +10,7 @@ import numpy as np
 from _dp_io import files
 from _dp_nn.local_devices import LocalDevices
 from tta_jax._core import objectives
-from tta_jax._images import batching
+from tta_jax._images import batching, discovery
 from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier, load_classifier
 
@@ -46,7 +46,7 @@ def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precisi
 
 def predict_folder(images: str | Path, *, model: str | Path, precision: str = "auto") -> list[Prediction]:
     """Classifies every image under a folder, in sorted order, without adapting."""
-    paths = batching.find(Path(images))
+    paths = discovery.find(Path(images))
     return predict(load_classifier(model), paths, Path(images), precision)
 
 

@@ -1,7 +1,5 @@
-"""Folders of images, read as batches of one fixed shape."""
+"""Image files, read as batches of one fixed shape."""
 
-import collections
-import heapq
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -12,11 +10,10 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from _dp_io import messages, record_ids
+from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from dp_jax._shared import HostRandom
-from tta_jax._images import decoding
-from tta_jax._images.formats import dicom
+from tta_jax._images import file_types
 from tta_jax.models._classifier import Classifier
 
 T = TypeVar("T")
@@ -30,66 +27,13 @@ class Batch(NamedTuple):
     readable: np.ndarray  # bool[B]; False for padding too
 
 
-def find(folder: Path) -> list[Path]:
-    """Every image under `folder`, sorted. A file counts by its name alone, whatever it holds."""
-    if not folder.is_dir():
-        raise FileNotFoundError(
-            f"{folder} is not a folder of images" if folder.exists() else f"{folder} does not exist"
-        )
-    paths, others = [], collections.Counter[str]()
-    for path in _files(folder):
-        if (suffix := path.suffix.lower()) in decoding.SUFFIXES:
-            paths.append(path)
-        else:
-            others[suffix or "no extension"] += 1
-    if any(path.suffix.lower() in dicom.SUFFIXES for path in paths):
-        dicom.require_extra()
-    if paths and others:
-        kinds = ", ".join(f"{suffix}: {count}" for suffix, count in others.most_common(5))
-        messages.warn(f"files in {folder} that are not named as images are left out ({kinds})")
-    if not paths:
-        raise ValueError(f"{folder} holds no images ({', '.join(sorted(decoding.SUFFIXES))})")
-    return sorted(paths)
-
-
-def _files(top: Path) -> Iterator[Path]:
-    """Those that are not hidden. Reading a folder twice would use its records twice, so each is read once.
-
-    Links are followed last, and the widest first, so that a link takes no part of another person's folder.
-    """
-    seen, waiting = set(), [(0, top)]
-    while waiting:
-        for parent, folders, names in os.walk(heapq.heappop(waiting)[1], onerror=_raise):
-            if (real := Path(parent).resolve()) in seen:
-                folders.clear()
-                continue
-            seen.add(real)
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            for link in (path for name in folders if (path := Path(parent, name)).is_symlink()):
-                heapq.heappush(waiting, (len(link.resolve().parts), link))
-            yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def shuffled(records: Sequence[T], insecure_seed: int | None) -> list[T]:
     """A secret, uniformly random order. In sorted order, one renamed file would shift every batch."""
     return [records[i] for i in HostRandom(insecure_seed).permutation(len(records))]
 
 
-def copies(paths: Sequence[Path]) -> list[list[Path]]:
-    """The groups of files with equal bytes."""
-    groups = collections.defaultdict(list)
-    for path in paths:
-        if digest := record_ids.digest(path):
-            groups[digest].append(path)
-    return [group for group in groups.values() if len(group) > 1]
-
-
 def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path) -> None:
-    if all(isinstance(decoding.read(path, classifier), Exception) for path in paths):
+    if all(isinstance(file_types.read(path, classifier), Exception) for path in paths):
         raise ValueError(f"none of the {len(paths)} image files in {folder} can be read")
 
 
@@ -122,7 +66,7 @@ def read(
     """
     with ThreadPoolExecutor(_READERS) as readers:
         decoded = (
-            readers.map(lambda path: path and decoding.read(path, classifier), group) for group in groups
+            readers.map(lambda path: path and file_types.read(path, classifier), group) for group in groups
         )
         coming = next(decoded)
         for group in messages.progress(groups, description):

@@ -15,7 +15,7 @@ from _dp_io.privacy_record import PrivacyRecord
 from tta_jax._cli import main
 from tta_jax._commands import adapt_options
 from tta_jax._commands.adapt_options import METHODS, Settings
-from tta_jax._images import batching
+from tta_jax._images import batching, discovery
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_each_run_has_its_own_order_and_noise_and_a_record_that_ignores_content(
 
 
 def test_an_unreadable_image_keeps_its_slot_and_the_stream_is_padded_with_nothing(golden, photos):
-    paths = batching.find(photos)
+    paths = discovery.find(photos)
     classifier = tta_jax.load_classifier(golden / "hf_vit")
     whole = list(batching.batches(paths, classifier, 4, "", window=2))
     paths[1].write_bytes(paths[1].read_bytes()[:60])
@@ -97,7 +97,7 @@ def test_images_are_found_once_each_by_name(photos):
         (photos / stray).parent.mkdir(exist_ok=True)
         (photos / stray).write_bytes(b"x")
     (photos / "cat" / "loop").symlink_to(photos)
-    assert sorted(path.name for path in batching.find(photos)) == [
+    assert sorted(path.name for path in discovery.find(photos)) == [
         *(f"{i}.png" for i in range(10)),
         "Été.PNG",
     ]

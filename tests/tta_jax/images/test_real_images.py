@@ -19,15 +19,15 @@ from PIL import Image
 
 import tta_jax
 from tta_jax._cli import main
-from tta_jax._images import class_folders, decoding
+from tta_jax._images import class_folders, file_types
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
 GREY = COLOUR[..., 0].copy()
 GREY[0, :2] = 0, 255
 DIM = GREY // 4 + 60  # stretching it to its own range would show
 WIDE = GREY.astype(np.int32)
-IMAGES = Path(__file__).parents[1] / "images"
-PYDICOM_SAMPLES = Path(pydicom.__file__).parents[1] / "data" / "test_files"
+IMAGES = Path(__file__).parent / "data"
+PYDICOM_SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def classifier(golden):
 @pytest.fixture
 def shows(classifier):
     def check(path, pixels):
-        found = decoding.read(path, classifier)
+        found = file_types.read(path, classifier)
         assert isinstance(found, np.ndarray), found
         np.testing.assert_array_equal(found, classifier.preprocess(Image.fromarray(pixels).convert("RGB")))
 
@@ -77,7 +77,7 @@ def test_every_format_and_mode(shows, tmp_path, name, mode):
 def test_lossy_formats_keep_their_colour(classifier, tmp_path, name, mode):
     image = Image.new("RGB", (20, 12), (200, 40, 90))
     image.convert(mode).save(tmp_path / name, quality=95)
-    found = decoding.read(tmp_path / name, classifier)
+    found = file_types.read(tmp_path / name, classifier)
     np.testing.assert_allclose(found, classifier.preprocess(image), atol=0.03)
 
 
@@ -384,7 +384,7 @@ def test_dicom_without_a_preamble(shows, tmp_path, keep_meta):
     ],
 )
 def test_pydicoms_samples_match_their_plain_twins(classifier, name, twin):
-    found, expected = (decoding.read(PYDICOM_SAMPLES / file, classifier) for file in (name, twin))
+    found, expected = (file_types.read(PYDICOM_SAMPLES / file, classifier) for file in (name, twin))
     assert isinstance(found, np.ndarray), found
     np.testing.assert_array_equal(found, expected)
 
@@ -408,7 +408,7 @@ def test_a_deflated_file_is_inflated_only_as_far_as_it_is_needed(classifier, sho
     wordy = rewritten(dicom(tmp_path / "wordy.dcm", DIM, 8, ICCProfile=frames.tobytes()), deflate)
     shows(long, frames[0])
     tracemalloc.start()
-    found = [decoding.read(path, classifier) for path in (long, large, wordy)]
+    found = [file_types.read(path, classifier) for path in (long, large, wordy)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < frames.nbytes / 10
@@ -425,7 +425,7 @@ def test_a_deflated_file_is_inflated_only_as_far_as_it_is_needed(classifier, sho
     ],
 )
 def test_dicom_that_would_be_misread_is_refused(classifier, tmp_path, tags, cause):
-    assert cause in str(decoding.read(dicom(tmp_path / "a.dcm", COLOUR, 8, "RGB", **tags), classifier))
+    assert cause in str(file_types.read(dicom(tmp_path / "a.dcm", COLOUR, 8, "RGB", **tags), classifier))
 
 
 def directory(order, entries):
@@ -500,7 +500,7 @@ def test_a_signed_or_floating_point_tiff_needs_a_declared_range(
     values = (DIM.astype(int) - 128).astype(dtype)
     stored = values.tobytes(), 8 * values.itemsize, ">" if ">" in dtype else "<", compressed
     tags = {339: short(3 if "f" in dtype else 2)}
-    assert "no standard range" in str(decoding.read(tiff(tmp_path / "a.tif", *stored, tags), classifier))
+    assert "no standard range" in str(file_types.read(tiff(tmp_path / "a.tif", *stored, tags), classifier))
     shows(tiff(tmp_path / "a.tif", *stored, tags | {340: (8, 1, "h", -128), 341: (8, 1, "h", 127)}), DIM)
 
 
@@ -625,14 +625,14 @@ def test_an_avif_whose_exif_is_junk(upright):
 @pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "tiff", "avif"])
 def test_missing_pixels_are_never_made_up(classifier, tmp_path, kind):
     (tmp_path / f"a.{kind}").write_bytes(saved(kind)[:-40])
-    assert isinstance(decoding.read(tmp_path / f"a.{kind}", classifier), Exception)
+    assert isinstance(file_types.read(tmp_path / f"a.{kind}", classifier), Exception)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(("bits", "tags"), [(10, {}), (8, DAMAGED_TAGS["a resolution as text"])])
 def test_the_size_limit_holds_on_a_second_try(classifier, tmp_path, bits, tags):
     path = tiff(tmp_path / "a.tif", b"00", bits, tags=tags, shape=(12_000, 10_001))
-    assert "over the limit of 120,000,000 pixels" in str(decoding.read(path, classifier))
+    assert "over the limit of 120,000,000 pixels" in str(file_types.read(path, classifier))
 
 
 def claiming(path, width, height):
@@ -679,7 +679,7 @@ def test_bad_files_keep_their_slots_and_are_named_with_the_cause(run_command, go
 
 @pytest.mark.filterwarnings("ignore")
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.sampled_from(sorted(decoding.SUFFIXES)), st.floats(0, 1), st.binary(max_size=6), st.booleans())
+@given(st.sampled_from(sorted(file_types.READERS)), st.floats(0, 1), st.binary(max_size=6), st.booleans())
 def test_a_damaged_file_gives_finite_pixels_or_a_cause(
     classifier, tmp_path_factory, suffix, place, junk, torn
 ):
@@ -688,7 +688,7 @@ def test_a_damaged_file_gives_finite_pixels_or_a_cause(
     content = path.read_bytes()
     start = int(place * len(content))
     path.write_bytes(content[:start] + junk + (b"" if torn else content[start + len(junk) :]))
-    found = decoding.read(path, classifier)
+    found = file_types.read(path, classifier)
     assert isinstance(found, Exception) or (
         found.shape == classifier.input_shape and np.isfinite(found).all()
     )

@@ -1,1 +1,1 @@
-"""Readers for the image files that Pillow cannot open as they are."""
+"""A reader for each kind of image file. `../file_types.py` says which suffix has which reader."""

@@ -8,8 +8,6 @@ from PIL import Image
 from _dp_io import extras
 from tta_jax._images.formats import dicom_display, dicom_file
 
-SUFFIXES = {".dcm", ".dicom"}
-
 
 def require_extra() -> None:
     extras.load("pydicom.pixels", extra="dicom", needed_for="reading DICOM")

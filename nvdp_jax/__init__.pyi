@@ -5,10 +5,10 @@ from ._model.evaluation import Evaluation
 from ._model.model import Model
 from ._model.receiver import Receiver
 from ._model.release_file import Release
-from ._privacy.certificate import calibrate_bounds, certified_epsilon
-from ._privacy.limits import Bounds, Cap, published_bounds
-from ._privacy.posteriors import Posterior, Sample, clip_posterior, sample
-from ._privacy.releasing import release
+from ._privacy.box import Bounds, calibrate_bounds, clip_posterior, published_bounds
+from ._privacy.posteriors import Posterior, Sample
+from ._privacy.releasing import certified_epsilon, release, sample
+from ._privacy.spherical_cap import Cap
 from ._training.receiver_head import fit
 from ._training.train import train
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from nvdp_jax._networks.denoising_attention import DenoisingAttention
 from nvdp_jax._networks.nvib import NVIB
-from nvdp_jax._privacy.limits import Bounds, Range
 from nvdp_jax._privacy.mechanisms import Mechanism
-from nvdp_jax._privacy.posteriors import Posterior, Sample, clip_posterior
+from nvdp_jax._privacy.posteriors import Posterior, Sample
 
 _WIDTH = 64
 _HEADS = 4
@@ -57,8 +56,7 @@ class Sender(nn.Module):
             likeness = _likeness(standard, jnp.asarray(owner), jnp.asarray(second), rows, gain)
             pooled += nn.gelu(nn.Dense(_WIDTH, name="pair")(likeness))[:, None]
         posterior = NVIB(self.mechanism.dim, _WIDTH // _HEADS, initial_std=1.0, name="nvib")(pooled)
-        limits = self.mechanism.limits
-        return _into_box(posterior, limits) if isinstance(limits, Bounds) else _onto_sphere(posterior)
+        return self.mechanism.squash(posterior)
 
 
 def unit_size(x: jax.Array | np.ndarray) -> jax.Array:
@@ -101,22 +99,6 @@ def _likeness(
 def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
     """[B, T, H] to [B, H], over the tokens kept."""
     return jnp.sum(jnp.where(mask[..., None], x, 0.0), axis=1) / jnp.maximum(mask.sum(1, keepdims=True), 1)
-
-
-def _onto_sphere(posterior: Posterior) -> Posterior:
-    square = jnp.sum(posterior.mean**2, axis=-1, keepdims=True)
-    return Posterior(posterior.mean * jax.lax.rsqrt(square + 1e-12), jnp.zeros_like(posterior.log_std))
-
-
-def _into_box(posterior: Posterior, bounds: Bounds) -> Posterior:
-    """Squashes deviations and pseudo-counts into their ranges, where a clamp would pass no gradient."""
-
-    def squash(value: jax.Array, ends: Range) -> jax.Array:
-        return math.log(ends[0]) + math.log(ends[1] / ends[0]) * nn.sigmoid(value)
-
-    mean, log_std, log_alpha = posterior
-    log_alpha = None if bounds.alpha is None or log_alpha is None else squash(log_alpha, bounds.alpha)
-    return clip_posterior(Posterior(bounds.mean_norm * mean, squash(log_std, bounds.std), log_alpha), bounds)
 
 
 class Head(nn.Module):

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,25 @@ import jax.numpy as jnp
 from _dp_io import checks
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import costs
-from nvdp_jax._privacy import certificate
-from nvdp_jax._privacy.certificate import calibrate_bounds, certified_epsilon
-from nvdp_jax._privacy.limits import Bounds, Cap
+from nvdp_jax._privacy import box, spherical_cap
+from nvdp_jax._privacy.limits import Limits, Sampler
 from nvdp_jax._privacy.posteriors import Posterior, Sample, noiseless
-from nvdp_jax._privacy.releasing import release
+from nvdp_jax._privacy.releasing import certified_epsilon, release
 
-NAMES = ("cap", "gaussian", "nvib")
+
+class _Kind(NamedTuple):
+    limits: type[Limits]
+    calibrate: Callable[..., Limits]  # (epsilon, *, delta, slots, dim) to the limits that cost this epsilon
+    default_slots: int = 1  # splitting epsilon over several components loses accuracy
+
+
+_KINDS = {
+    "cap": _Kind(spherical_cap.Cap, spherical_cap.calibrate),
+    "gaussian": _Kind(box.Bounds, box.calibrate_bounds),
+    "nvib": _Kind(box.Bounds, box.calibrate_with_ranges, default_slots=2),  # one would have no weights
+}
+NAMES = tuple(_KINDS)
+
 _OPEN_TRAINING = (
     "the model's weights, the receiver's included",
     "rows used in training, even when they are released",
@@ -38,8 +50,6 @@ _NOT_COVERED = {
     ),
 }
 _OPERATOR = "warnings, scores and running times that the operator sees"
-# Deviations and pseudo-counts that vary cost epsilon, and the means must keep this share of their norm.
-_NVIB_KEPT_NORM = 0.85
 _LEAST_DIM, _MOST_DIM = 8, 128
 _DIM_PER_EPSILON = 2  # past this, a cap's coordinates hold more noise than signal
 
@@ -53,7 +63,7 @@ class Mechanism:
 
     slots: int
     dim: int
-    limits: Bounds | Cap | None
+    limits: Limits | None
     delta: float = 0.0
     max_rows: int | None = None
 
@@ -70,50 +80,54 @@ class Mechanism:
     ) -> "Mechanism":
         """The mechanism `name` at `epsilon`, or one without noise if `epsilon` is None.
 
-        By default a vector is long enough to set `outputs` values apart, if epsilon can carry that many.
+        By default a vector is long enough to tell `outputs` classes apart, if epsilon can carry that many.
         """
-        if slots is None:
-            # Splitting epsilon over slots loses accuracy, but a lone slot has no Dirichlet weights.
-            slots = 2 if name == "nvib" else 1
+        kind = _KINDS[name]
         if dim is None:
             carried = _MOST_DIM if epsilon is None else math.ceil(min(_DIM_PER_EPSILON * epsilon, _MOST_DIM))
             dim = max(_LEAST_DIM, min(outputs - 1, carried))
-        slots, dim = checks.integer("slots", slots), checks.integer("dim", dim)
-        if name != "cap" or delta != 0:
+        slots = checks.integer("slots", kind.default_slots if slots is None else slots)
+        dim = checks.integer("dim", dim)
+        if not kind.limits._pure or delta != 0:
             delta = checks.probability("delta", delta)
         if epsilon is None:
             return cls(slots=slots, dim=dim, limits=None)
-        if name == "cap":
-            return cls(slots=slots, dim=dim, limits=Cap(slots=slots, dim=dim, epsilon=epsilon))
-        bounds = calibrate_bounds(epsilon, delta=delta, slots=slots, dim=dim)
-        if name == "nvib":
-            bounds = _widened(bounds, epsilon, delta)
-        return cls(slots=slots, dim=dim, limits=bounds, delta=delta)
+        limits = kind.calibrate(epsilon, delta=delta, slots=slots, dim=dim)
+        return cls(slots=slots, dim=dim, limits=limits, delta=0.0 if limits._pure else delta)
 
     def per_person(self, max_rows: int) -> "Mechanism":
         """The mechanism that splits this one's epsilon over a person's rows."""
-        limits = self.limits
-        if isinstance(limits, Cap):
-            limits = dataclasses.replace(limits, epsilon=costs.share(limits.epsilon, max_rows))
-        elif limits is not None and max_rows > 1:
-            limits = certificate.noisier(limits, delta=self.delta, releases=max_rows)
+        limits = None if self.limits is None else self.limits._split(max_rows, delta=self.delta)
         return dataclasses.replace(self, limits=limits, max_rows=max_rows)
 
     def cost(self) -> costs.Cost:
         """What one release costs a row or a person."""
         assert self.limits
-        return certificate.cost(self.limits, delta=self.delta).times(self.max_rows or 1)
+        return self.limits._cost(delta=self.delta).times(self.max_rows or 1)
 
     @property
     def name(self) -> str:
-        if not isinstance(self.limits, Bounds):
-            return "none" if self.limits is None else "cap"
-        return "gaussian" if self.limits.std[0] == self.limits.std[1] and not self.weighted else "nvib"
+        return "none" if self.limits is None else self.limits._name
 
     @property
     def weighted(self) -> bool:
         """Whether a release holds `log_pi`."""
-        return isinstance(self.limits, Bounds) and self.limits.alpha is not None
+        return self.limits is not None and self.limits._weighted
+
+    def squash(self, posterior: Posterior) -> Posterior:
+        """Maps a network's output into the limits. Without limits, the means become unit vectors."""
+        return spherical_cap.onto_sphere(posterior) if self.limits is None else self.limits._squash(posterior)
+
+    def training_sampler(self, *, warm_up: bool = False) -> Sampler:
+        """A differentiable stand-in for the release of a squashed posterior. A `warm_up` may get less noise.
+
+        It is a pytree, so pass it to a compiled step as an ordinary argument.
+        """
+        return jax.tree_util.Partial(_means) if self.limits is None else self.limits._sampler(warm_up=warm_up)
+
+    def measured(self, posterior: Posterior) -> Posterior | None:
+        """The posterior whose Rényi divergences are those of its releases, or None if there is none."""
+        return None if self.limits is None else self.limits._measured(posterior)
 
     def to_dict(self) -> dict[str, Any]:
         settings = {"name": self.name, "slots": self.slots, "dim": self.dim}
@@ -121,19 +135,21 @@ class Mechanism:
             settings["max_rows"] = self.max_rows
         if self.limits is not None:
             settings |= dataclasses.asdict(self.limits)
-        return settings | ({"delta": self.delta} if isinstance(self.limits, Bounds) else {})
+            if not self.limits._pure:
+                settings["delta"] = self.delta
+        return settings
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Mechanism":
-        shape = {key: checks.integer(key, stored[key]) for key in ("slots", "dim")}
+        slots, dim = checks.integer("slots", stored["slots"]), checks.integer("dim", stored["dim"])
         if stored["name"] == "none":
-            return cls(**shape, limits=None)
-        if stored["name"] == "cap":
-            return cls(**shape, limits=Cap(**shape, epsilon=stored["epsilon"]))
+            return cls(slots=slots, dim=dim, limits=None)
         if stored["name"] not in NAMES:
             raise ValueError(f"unknown mechanism {stored['name']!r}")
-        bounds = Bounds(**shape, mean_norm=stored["mean_norm"], std=stored["std"], alpha=stored["alpha"])
-        return cls(**shape, limits=bounds, delta=checks.probability("delta", stored["delta"]))
+        kind = _KINDS[stored["name"]]
+        limits = kind.limits(**{field.name: stored[field.name] for field in dataclasses.fields(kind.limits)})
+        delta = 0.0 if limits._pure else checks.probability("delta", stored["delta"])
+        return cls(slots=slots, dim=dim, limits=limits, delta=delta)
 
     def record(
         self, *, no_privacy: bool = False, seeded: bool = False, training: PrivacyRecord | None = None
@@ -178,18 +194,5 @@ class Mechanism:
         return release(posterior, self.limits, insecure_seed=insecure_seed), record
 
 
-def _widened(fixed: Bounds, epsilon: float, delta: float) -> Bounds:
-    """The box at the same epsilon whose ranges are halved until they leave the means their share."""
-    for width in (0.1 / 2**halvings for halvings in range(20)):
-        alpha = (1 - 2 * width, 1.0) if fixed.slots > 1 else None
-        ranged = dataclasses.replace(
-            fixed, mean_norm=_NVIB_KEPT_NORM * fixed.mean_norm, std=(1.0, 1 + width), alpha=alpha
-        )
-        if certified_epsilon(ranged, delta=delta) <= epsilon:
-            return calibrate_bounds(
-                epsilon, delta=delta, slots=fixed.slots, dim=fixed.dim, std=ranged.std, alpha=alpha
-            )
-    raise ValueError(
-        f"epsilon {epsilon:g} at delta {delta:g} leaves no room for the nvib mechanism's ranges; "
-        "raise epsilon, lower delta, or use the cap or gaussian mechanism"
-    )
+def _means(key: jax.Array, posterior: Posterior) -> Sample:
+    return Sample(posterior.mean)

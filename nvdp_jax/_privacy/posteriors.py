@@ -1,26 +1,27 @@
-"""Posteriors over slots, their clipping, and differentiable samples for training."""
+"""Posteriors, samples of them, and the reparameterised draw that training uses."""
 
 import math
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nvdp_jax._privacy.limits import MOST, Bounds, Cap
-
-# JAX's Gamma gradient loops for longer as alpha grows, while the cube of a normal becomes exact to 1e-6.
+# Above this alpha a Gamma variate is drawn as the cube of a normal, which is then exact to 1e-6.
+# JAX's own Gamma gradient loops for longer as alpha grows.
 _LOG_LARGE_ALPHA = math.log(1e4)
-# Below this a slot's weight is 0 in any case, and 1 / alpha would soon overflow.
+# Below this a component's weight is 0 in any case, and 1 / alpha would soon overflow.
 _LOG_SMALL_ALPHA = -60.0
+# Stands for the log weight of a masked component inside a softmax, where -inf could give a NaN gradient.
+_MASKED = -1e30
 
 
 class Posterior(NamedTuple):
-    """Independent Gaussian slots, with Dirichlet weights over exactly these slots.
+    """K independent Gaussian components in d dimensions, with Dirichlet weights over exactly these.
 
-    The constant prior slot of NVIB (arXiv 2207.13529) is not stored. It takes no part in samples, releases,
-    divergences or certificates; a model that wants it sampled puts it in front as an ordinary slot.
+    K and d are the `slots` and `dim` of a `Bounds` or a `Cap`. The constant prior component of NVIB
+    (arXiv 2207.13529) is not stored. It takes no part in samples, releases, divergences or certificates; a
+    model that wants it sampled puts it in front as an ordinary component.
 
     Attributes:
         mean: [..., K, d].
@@ -38,42 +39,22 @@ class Sample(NamedTuple):
 
     Attributes:
         z: [..., K, d].
-        log_pi: [..., K], the logarithms of weights that sum to 1 over the K slots, or None.
+        log_pi: [..., K], the logarithms of weights that sum to 1 over the K components, or None.
     """
 
     z: jax.Array
     log_pi: jax.Array | None = None
 
 
-def clip_posterior(posterior: Posterior, bounds: Bounds) -> Posterior:
-    """The nearest posterior inside `bounds`, up to rounding. Works under `jit`, `vmap` and `grad`.
-
-    Each slot's mean is shrunk to `bounds.mean_norm`, and its deviations and pseudo-count are clamped, which
-    passes no gradient outside the box. A slot with a non-finite mean, or a NaN anywhere, becomes the fixed
-    point of mean 0, least deviation and greatest pseudo-count. If `bounds.alpha` is None, the weights are
-    dropped. The result is float32 or wider.
-
-    Raises:
-        ValueError: If the slots or dimension differ from those of `bounds`, or its weights are missing.
-    """
-    if not isinstance(bounds, Bounds):
-        raise ValueError(f"bounds must be a Bounds, got {type(bounds).__name__}")
-    return clip_with(jnp, widen(posterior), bounds)
-
-
-def sample(key: jax.Array, posterior: Posterior) -> Sample:
-    """A reparameterised draw, for training. It gives no guarantee: `release` is the private one.
-
-    z is Gaussian and pi is Dirichlet over the K slots given. A slot with `log_alpha = -inf` is masked, and
-    gets `log_pi = -inf`.
-    """
-    mean, log_std, log_alpha = widen(posterior)
+def reparameterised(key: jax.Array, posterior: Posterior) -> Sample:
+    """Gaussian vectors and Dirichlet weights, differentiable in the posterior."""
+    mean, log_std, log_alpha = posterior
     noise_key, weight_key = jax.random.split(key)
     z = mean + jnp.exp(log_std) * jax.random.normal(noise_key, mean.shape, mean.dtype)
     if log_alpha is None:
         return Sample(z)
     present = log_alpha != -jnp.inf
-    log_pi = jax.nn.log_softmax(jnp.where(present, _log_gamma(weight_key, log_alpha), -(MOST**2)))
+    log_pi = jax.nn.log_softmax(jnp.where(present, _log_gamma(weight_key, log_alpha), _MASKED))
     return Sample(z, jnp.where(present, log_pi, -jnp.inf))
 
 
@@ -106,8 +87,8 @@ def widen(posterior: Posterior) -> Posterior:
     return Posterior(*jax.tree.map(lambda array: array.astype(dtype), arrays))
 
 
-def check_shapes(posterior: Posterior, limits: Bounds | Cap | None = None) -> None:
-    """Raises unless the fields agree with each other and with `limits`. Nothing is broadcast."""
+def check_shapes(posterior: Posterior) -> None:
+    """Raises unless the fields' shapes agree with each other. Nothing is broadcast."""
     if not isinstance(posterior, Posterior):
         raise ValueError(f"expected a Posterior, got {type(posterior).__name__}")
     shape = np.shape(posterior.mean)
@@ -117,41 +98,13 @@ def check_shapes(posterior: Posterior, limits: Bounds | Cap | None = None) -> No
         raise ValueError(f"log_std must have the mean's shape {shape}, got {np.shape(posterior.log_std)}")
     if posterior.log_alpha is not None and np.shape(posterior.log_alpha) != shape[:-1]:
         raise ValueError(f"log_alpha must have shape {shape[:-1]}, got {np.shape(posterior.log_alpha)}")
-    if limits is not None and shape[-2:] != (limits.slots, limits.dim):
+
+
+def check_size(posterior: Posterior, *, slots: int, dim: int) -> None:
+    """Raises unless the posterior is well formed and has the size that a certificate was computed for."""
+    check_shapes(posterior)
+    if (found := np.shape(posterior.mean)[-2:]) != (slots, dim):
         raise ValueError(
-            f"the posterior has slots={shape[-2]} and dim={shape[-1]}, "
-            f"but the certificate is for slots={limits.slots} and dim={limits.dim}"
+            f"the posterior has slots={found[0]} and dim={found[1]}, "
+            f"but the certificate is for slots={slots} and dim={dim}"
         )
-
-
-def clip_with(xp: ModuleType, posterior: Posterior, bounds: Bounds) -> Posterior:
-    """`clip_posterior` in the array library `xp`, so that training and releases share one rule."""
-    check_shapes(posterior, bounds)
-    mean, log_std, log_alpha = posterior
-    usable = xp.all(xp.isfinite(mean) & ~xp.isnan(log_std), axis=-1)
-    if bounds.alpha is None:
-        log_alpha = None
-    elif log_alpha is None:
-        raise ValueError("the bounds have an alpha range, but the posterior's log_alpha is None")
-    else:
-        usable &= ~xp.isnan(log_alpha)
-        low, high = (math.log(end) if end else -math.inf for end in bounds.alpha)
-        log_alpha = xp.clip(xp.where(usable, log_alpha, high), low, high)
-    low, high = (math.log(min(end, MOST)) for end in bounds.std)
-    log_std = xp.clip(xp.where(usable[..., None], log_std, low), low, high)
-    return Posterior(
-        _shrink(xp, xp.where(usable[..., None], mean, 0.0), bounds.mean_norm), log_std, log_alpha
-    )
-
-
-def _shrink(xp: ModuleType, mean: Any, limit: float) -> Any:
-    if limit == 0:
-        return xp.zeros_like(mean)
-    # Scaling keeps the squares in range. The scale has a ceiling because XLA may multiply by its reciprocal,
-    # which must not be flushed to zero.
-    peak = xp.max(xp.abs(mean), axis=-1, keepdims=True)
-    scale = xp.clip(peak, limit, float(xp.finfo(mean.dtype).max) * 2.0**-20)
-    scaled = mean / scale
-    square = xp.sum(scaled**2, axis=-1, keepdims=True)
-    outside = square > (limit / scale) ** 2
-    return xp.where(outside, scaled * (limit / xp.sqrt(xp.where(outside, square, 1.0))), mean)

@@ -1,79 +1,109 @@
-"""The private release: clip, then draw secret noise, in float64 on the host."""
-
-import math
+"""What users do with any mechanism: release, certify the release, and train through its noise."""
 
 import jax
 import jax.extend
-import jax.numpy as jnp
-import numpy as np
-from scipy import special
 
 from _dp_io import checks
 from dp_jax._shared import HostRandom
-from dp_jax._shared import grid as noise_grid
-from nvdp_jax._privacy import spherical_cap
-from nvdp_jax._privacy.limits import LEAST, Bounds, Cap
-from nvdp_jax._privacy.posteriors import Posterior, Sample, check_shapes, clip_with
-
-# Coarser than float32 anywhere on the sphere, yet fine enough to keep norms at 1 to six digits.
-_CAP_GRID = 2.0**-20
-# Takes back the rounding of a clipped mean's norm.
-_INSIDE = 1 - 2.0**-40
+from nvdp_jax._privacy.limits import Limits, check_limits
+from nvdp_jax._privacy.posteriors import Posterior, Sample, check_size, reparameterised, widen
 
 
-def release(posterior: Posterior, bounds_or_cap: Bounds | Cap, *, insecure_seed: int | None = None) -> Sample:
+def release(posterior: Posterior, bounds_or_cap: Limits, *, insecure_seed: int | None = None) -> Sample:
     """A private sample of each row, at the epsilon that `certified_epsilon` gives for `bounds_or_cap`.
 
-    The guarantee is local: it holds between any two values of one row, whatever the other rows are.
+    The guarantee is local: it holds between any two values of one row, whatever the other rows are. So each
+    row's posterior must be computed from that row alone.
 
-    With `Bounds`, the posterior is clipped as by `clip_posterior`, which sends an unusable slot to a fixed
-    point. Then z is Gaussian, and pi is Dirichlet over the K slots, without the prior slot. No weights are
-    released if `bounds.alpha` is None. With a `Cap`, only each mean's direction is read, and z is a unit
+    With `Bounds`, the posterior is clipped as by `clip_posterior`, which sends an unusable component to a
+    fixed point. Then z is Gaussian, and pi is Dirichlet over the K components, without the prior. No weights
+    are released if `bounds.alpha` is None. With a `Cap`, only each mean's direction is read, and z is a unit
     vector; a zero or non-finite mean counts as the first axis.
 
-    The noise comes from `os.urandom`. Results are rounded to a public grid, to keep the input out of their
-    low bits, and are float32.
+    The noise comes from `os.urandom`, and is added in float64 on the host. Results are rounded to a public
+    grid, to keep the input out of their low bits, and are float32.
+
+    >>> import jax.numpy as jnp
+    >>> from nvdp_jax import Cap
+    >>> posterior = Posterior(mean=jnp.ones((5, 1, 8)), log_std=jnp.zeros((5, 1, 8)))
+    >>> release(posterior, Cap(slots=1, dim=8, epsilon=4.0)).z.shape
+    (5, 1, 8)
 
     Args:
-        posterior: Concrete arrays, with any leading axes.
-        bounds_or_cap: The limits that the certificate is computed from.
+        posterior: Concrete arrays [..., K, d], with any leading axes.
+        bounds_or_cap: The `Bounds` or `Cap` that the certificate is computed from.
         insecure_seed: Makes the noise repeatable, and voids the guarantee.
 
     Raises:
-        ValueError: If the slots or dimension are not the certified ones, if the bounds need weights that the
+        ValueError: If K and d are not the certified `slots` and `dim`, if the bounds need weights that the
             posterior lacks, or if called inside `jit`, `vmap` or any other transformation.
     """
     _refuse_tracing()
-    if not isinstance(bounds_or_cap, Bounds | Cap):
-        raise ValueError(f"expected a Bounds or a Cap, got {type(bounds_or_cap).__name__}")
-    check_shapes(posterior, bounds_or_cap)
-    random = HostRandom(checks.seed("insecure_seed", insecure_seed))
-    if isinstance(bounds_or_cap, Cap):
-        mean = np.asarray(posterior.mean, np.float64)
-        z = spherical_cap.draw(random, mean, bounds_or_cap.epsilon / bounds_or_cap.slots)
-        return Sample(jnp.asarray(_snap(z, _CAP_GRID), jnp.float32))
-    return _release_box(random, posterior, bounds_or_cap)
+    check_limits(bounds_or_cap)
+    check_size(posterior, slots=bounds_or_cap.slots, dim=bounds_or_cap.dim)
+    return bounds_or_cap._release(HostRandom(checks.seed("insecure_seed", insecure_seed)), posterior)
 
 
-def _release_box(random: HostRandom, posterior: Posterior, bounds: Bounds) -> Sample:
-    wide = Posterior._make(None if field is None else np.asarray(field, np.float64) for field in posterior)
-    mean, log_std, log_alpha = clip_with(np, wide, bounds)
-    # exp(log(x)) can round to just outside a range, so the ranges are imposed again.
-    std = np.clip(np.exp(log_std), *bounds.std)
-    noisy = np.asarray(mean) * _INSIDE + std * random.normal(mean.shape)
-    z = jnp.asarray(_snap(noisy, noise_grid(bounds.std[0])), jnp.float32)
-    if bounds.alpha is None or log_alpha is None:
-        return Sample(z)
-    low, high = bounds.alpha
-    log_gamma = random.log_gamma(np.clip(np.exp(log_alpha), max(low, LEAST), high))
-    # Only the ratios are rounded, since the variates' total would reveal more than pi does.
-    log_ratio = log_gamma - log_gamma.max(axis=-1, keepdims=True)
-    log_ratio = _snap(log_ratio, noise_grid(min(math.sqrt(special.polygamma(1, high)), 1.0)))
-    return Sample(z, jnp.asarray(special.log_softmax(log_ratio, axis=-1), jnp.float32))
+def sample(key: jax.Array, posterior: Posterior, limits: Limits | None = None) -> Sample:
+    """A differentiable draw, for training. It gives no guarantee: `release` is the private one.
+
+    Without `limits`, z is Gaussian and pi is Dirichlet over the K components given. A component with
+    `log_alpha = -inf` is masked, and gets `log_pi = -inf`.
+
+    With `limits`, the draw is distributed as `release(posterior, limits)` is, so a model trains under the
+    noise that it will meet. `Bounds` clip the posterior first, as `clip_posterior` does. A `Cap` reads only
+    each mean's direction; the angle from it is one of 4,096 equally likely quantiles of a release's angle.
+
+    >>> import jax.numpy as jnp
+    >>> from nvdp_jax import Cap
+    >>> def loss(mean):
+    ...     posterior = Posterior(mean, log_std=jnp.zeros_like(mean))
+    ...     return sample(jax.random.key(0), posterior, Cap(slots=1, dim=8, epsilon=4.0)).z[..., 0].mean()
+    >>> jax.jit(jax.grad(loss))(jnp.ones((5, 1, 8))).shape
+    (5, 1, 8)
+
+    Args:
+        key: A JAX random key.
+        posterior: [..., K, d], with any leading axes.
+        limits: A `Bounds` or a `Cap`. Under `jit`, close over it or make it a static argument.
+
+    Returns:
+        z[..., K, d] in float32 or wider, and log_pi[..., K] if the posterior and the limits have weights.
+
+    Raises:
+        ValueError: If the posterior's shapes disagree with each other or with `limits`.
+    """
+    if limits is None:
+        return reparameterised(key, widen(posterior))
+    check_limits(limits)
+    check_size(posterior, slots=limits.slots, dim=limits.dim)
+    return limits._sampler()(key, limits._clip(posterior))
 
 
-def _snap(values: np.ndarray, grid: float) -> np.ndarray:
-    return np.rint(values / grid) * grid + 0.0  # adding 0 turns -0 into 0
+def certified_epsilon(bounds_or_cap: Limits, *, delta: float, releases: int = 1) -> float:
+    """The epsilon of `release` for one row, rounded up. Any two inputs are neighbours.
+
+    A `Cap` is pure DP, so `delta` may be 0 and changes nothing. A box with fixed `std` and `alpha` is a
+    Gaussian mechanism and gets its tight curve (arXiv 1805.06530). Any other box gets a bound on the Rényi
+    divergence, converted at the best order (arXiv 2004.00010), which is infinite for `published_bounds`. The
+    samplers behind `release` have tails without end, so no part of `delta` goes to a missing tail.
+
+    The certificate says nothing about the rows that the network was trained on.
+
+    >>> from nvdp_jax import Bounds
+    >>> round(certified_epsilon(Bounds(slots=1, dim=8, mean_norm=0.5), delta=1e-5), 3)
+    4.377
+
+    Args:
+        bounds_or_cap: The `Bounds` or `Cap` that `release` is given.
+        delta: The probability allowed beyond the epsilon bound.
+        releases: How many times the same row is released, each time with fresh noise.
+    """
+    releases = checks.integer("releases", releases)
+    check_limits(bounds_or_cap)
+    if not bounds_or_cap._pure or checks.non_negative("delta", delta) > 0:
+        delta = checks.probability("delta", delta)
+    return bounds_or_cap._epsilon(delta=delta, releases=releases)
 
 
 def _refuse_tracing() -> None:

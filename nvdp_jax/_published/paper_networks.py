@@ -16,8 +16,9 @@ from _dp_io import checks
 from nvdp_jax._networks.denoising_attention import DenoisingAttention
 from nvdp_jax._networks.nvib import NVIB, dirichlet_kl, gaussian_kl
 from nvdp_jax._networks.pooling import Head, masked_mean
-from nvdp_jax._privacy.limits import Bounds, published_bounds
-from nvdp_jax._privacy.posteriors import Posterior, Sample, clip_posterior, noiseless, sample
+from nvdp_jax._privacy.box import Bounds, clip_posterior, published_bounds
+from nvdp_jax._privacy.posteriors import Posterior, Sample, noiseless
+from nvdp_jax._privacy.releasing import sample
 
 NAMES = ("paper", "vib")
 RULES = ("mean", "std", "alpha")

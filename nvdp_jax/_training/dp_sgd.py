@@ -81,9 +81,9 @@ def fit(rows: Rows, row_loss: Loss, *, sender: Sender, plan: dp_jax.Plan) -> tup
     constants = {"centre": centre, "scale": np.ones((), np.float32)}
     networks = sender, Head(width if rows.goals is None else rows.goals.shape[1])
     steps = plan.steps - centring
-    rate_at, cosines_at = (
+    rate_at, sampler_at = (
         frozen_encoder.schedule(_LEARNING_RATE, steps),
-        frozen_encoder.cosines(sender, steps, plan.insecure_seed),
+        frozen_encoder.samplers(sender, steps),
     )
     params, _, _ = frozen_encoder.start(
         networks, width, np.random.default_rng(plan.insecure_seed).integers(2**31)
@@ -91,7 +91,7 @@ def fit(rows: Rows, row_loss: Loss, *, sender: Sender, plan: dp_jax.Plan) -> tup
     params, state = devices.copy((params, _optimiser(plan).init(params)))
     for index, batch in enumerate(batches):
         params, state = _step(
-            plan, networks, row_loss, params, state, constants, cosines_at(index), batch, rate_at(index)
+            plan, networks, row_loss, params, state, constants, sampler_at(index), batch, rate_at(index)
         )
     return frozen_encoder.variables(devices.collect(params), constants)
 
@@ -108,7 +108,7 @@ def _step(
     params: Any,
     state: Any,
     constants: Any,
-    cosines: Any,
+    sampler: Any,
     batch: dp_jax.Batch,
     rate: float,
 ) -> tuple[Any, Any]:
@@ -120,7 +120,7 @@ def _step(
             None,
             (gist if row.goals is None else row.goals)[None],
         )
-        return row.usable * frozen_encoder.loss(networks, row_loss, params, key, constants, cosines, example)
+        return row.usable * frozen_encoder.loss(networks, row_loss, params, key, constants, sampler, example)
 
     grad = plan.clipped_grad(loss, microbatch_size=_ROWS_AT_ONCE * LocalDevices().count, with_key=True)
     direction, state = _optimiser(plan).update(grad(params, batch), state, params)

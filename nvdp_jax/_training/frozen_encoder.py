@@ -1,6 +1,5 @@
 """Fits the sender and the head together, through noise with the same law as a release's. Not private."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,9 +15,8 @@ from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns.input_columns import States
 from nvdp_jax._networks.nvib import dirichlet_kl, gaussian_kl
 from nvdp_jax._networks.pooling import Head, Packed, Sender
-from nvdp_jax._privacy.limits import Bounds, Cap
-from nvdp_jax._privacy.posteriors import Posterior, Sample, sample
-from nvdp_jax._privacy.releasing import release
+from nvdp_jax._privacy.limits import Sampler
+from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._tasks import Loss
 
 _EPOCHS = 8
@@ -29,9 +27,7 @@ _LEARNING_RATE = 5e-3
 _DROPOUT = 0.15
 _WARM_UP = 0.06
 _KL_WEIGHT = 1e-3
-_COSINES = 4096
-# A cap's first steps see at most the noise of this epsilon a slot: under more, a worse classifier is found.
-_GENTLE_EPSILON, _GENTLE_SHARE = 8.0, 0.4
+_GENTLE_SHARE = 0.4  # of the steps, during which a mechanism may train under less noise than it releases
 # Flattened, AdamW compiles as one kernel instead of one for each tensor.
 DIRECTION = optax.flatten(optax.chain(optax.scale_by_adam(), optax.add_decayed_weights(0.1)))
 
@@ -53,13 +49,13 @@ def fit(
     capacity = devices.multiple(np.array([len(row.values) for row in states])[batches].sum(axis=1).max())
     networks = sender, Head(goals.shape[1])
     constants = _standardiser([row.values for row in states])
-    rate_at, cosines_at = schedule(_LEARNING_RATE, steps), cosines(sender, steps, insecure_seed)
+    rate_at, sampler_at = schedule(_LEARNING_RATE, steps), samplers(sender, steps)
     params, moments, key = devices.copy(start(networks, width, random.integers(2**31)))
     for step, rows in enumerate(messages.progress(batches, "Training")):
         gain = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
         batch = devices.split(_packed([states[row] for row in rows], capacity)), gain, goals[rows]
         params, moments, key = _step(
-            networks, row_loss, params, moments, key, constants, cosines_at(step), batch, rate_at(step)
+            networks, row_loss, params, moments, key, constants, sampler_at(step), batch, rate_at(step)
         )
     return variables(devices.collect(params), constants)
 
@@ -69,12 +65,9 @@ def schedule(peak: float, steps: int) -> Callable[[int], float]:
     return lambda step: peak * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
 
 
-def cosines(sender: Sender, steps: int, insecure_seed: int | None) -> Callable[[int], jax.Array | None]:
-    """For each step, the `cap_cosines` that it trains under; None for any mechanism but the cap."""
-    if not isinstance(cap := sender.mechanism.limits, Cap):
-        return lambda step: None
-    wider = dataclasses.replace(cap, epsilon=max(cap.epsilon, _GENTLE_EPSILON * cap.slots))
-    gentle, real = cap_cosines(wider, insecure_seed), cap_cosines(cap, insecure_seed)
+def samplers(sender: Sender, steps: int) -> Callable[[int], Sampler]:
+    """For each step, the noise that it trains under."""
+    gentle, real = sender.mechanism.training_sampler(warm_up=True), sender.mechanism.training_sampler()
     return lambda step: gentle if step < _GENTLE_SHARE * steps else real
 
 
@@ -118,22 +111,6 @@ def _packed(rows: Sequence[States], capacity: int) -> Packed:
     )
 
 
-def cap_cosines(cap: Cap, insecure_seed: int | None) -> jax.Array:
-    """Cosines between an input and its real releases. Their law is the same for every input."""
-    pole = jnp.zeros((_COSINES, cap.slots, cap.dim)).at[..., 0].set(1.0)
-    return release(Posterior(pole, pole), cap, insecure_seed=insecure_seed).z[..., 0].ravel()
-
-
-def cap_sample(key: jax.Array, direction: jax.Array, cosines: jax.Array) -> jax.Array:
-    """A draw around unit vectors [..., d] that is differentiable in them: a cosine, and a uniform bearing."""
-    cosine_key, bearing_key = jax.random.split(key)
-    cosine = jax.random.choice(cosine_key, cosines, (*direction.shape[:-1], 1))
-    bearing = jax.random.normal(bearing_key, direction.shape)
-    bearing -= direction * jnp.sum(bearing * direction, axis=-1, keepdims=True)
-    bearing *= jax.lax.rsqrt(jnp.sum(bearing**2, axis=-1, keepdims=True) + 1e-12)
-    return cosine * direction + jnp.sqrt(1 - cosine**2) * bearing
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
     sender, head = networks
@@ -153,12 +130,12 @@ def _step(
     moments: Any,
     key: jax.Array,
     constants: Any,
-    cosines: Any,
+    sampler: Any,
     batch: tuple[Packed, jax.Array, jax.Array],
     rate: float,
 ) -> tuple[Any, Any, jax.Array]:
     key, noise_key = jax.random.split(key)
-    gradient = jax.grad(loss, argnums=2)(networks, row_loss, params, noise_key, constants, cosines, batch)
+    gradient = jax.grad(loss, argnums=2)(networks, row_loss, params, noise_key, constants, sampler, batch)
     direction, moments = DIRECTION.update(gradient, moments, params)
     return jax.tree.map(lambda param, change: param - rate * change, params, direction), moments, key
 
@@ -169,7 +146,7 @@ def loss(
     params: Any,
     key: jax.Array,
     constants: Any,
-    cosines: Any,
+    sampler: Any,
     batch: tuple[Packed, Any, Any],
 ) -> jax.Array:
     """The mean loss of a batch of tokens, dropout gains and goals, over several draws of a release."""
@@ -179,13 +156,7 @@ def loss(
         {"params": params["sender"], "constants": constants}, tokens, len(goals), gain
     )
     copies = jax.tree.map(lambda field: jnp.broadcast_to(field, (_DRAWS, *field.shape)), posterior)
-    if isinstance(mechanism.limits, Bounds):
-        noisy = sample(key, copies)
-    elif isinstance(mechanism.limits, Cap):
-        noisy = Sample(cap_sample(key, copies.mean, cosines))
-    else:
-        noisy = Sample(copies.mean)
-    outputs: Any = head.apply({"params": params["head"]}, noisy)
+    outputs: Any = head.apply({"params": params["head"]}, sampler(key, copies))
     total = row_loss(outputs, goals).mean()
     if mechanism.name == "nvib":
         total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))

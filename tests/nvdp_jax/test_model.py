@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-import nvdp_jax
 from _dp_io import checkpoints
 from nvdp_jax import Model, Receiver, Release, _tasks
 from nvdp_jax._networks import pooling
 from nvdp_jax._privacy.mechanisms import Mechanism
-from nvdp_jax._training import frozen_encoder
 
 DATA = Path(__file__).parent / "data"
 LABELS = ["liked", "disliked"] * 4
@@ -248,15 +246,6 @@ def test_each_mechanism_spends_its_epsilon_and_survives_storage(name, epsilon):
     record = Mechanism.from_dict(json.loads(json.dumps(mechanism.to_dict()))).record()
     assert 0.999 * epsilon < record.epsilon <= epsilon
     assert (record.mechanism["name"], record.delta) == (name, 0 if name == "cap" else 1e-5)
-
-
-def test_training_noise_has_the_law_of_a_real_cap_release():
-    cap = nvdp_jax.Cap(slots=2, dim=4, epsilon=6.0)
-    mean = np.broadcast_to(np.float32([0.6, 0, -0.8, 0]), (4096, 2, 4))
-    real = nvdp_jax.release(nvdp_jax.Posterior(mean, mean), cap, insecure_seed=1).z
-    ours = jax.jit(frozen_encoder.cap_sample)(jax.random.key(0), mean, frozen_encoder.cap_cosines(cap, 2))
-    for axis in range(4):
-        assert stats.ks_2samp(np.ravel(real[..., axis]), np.ravel(ours[..., axis])).statistic < 0.04
 
 
 def test_pooling_is_a_softmax_over_each_rows_own_tokens():

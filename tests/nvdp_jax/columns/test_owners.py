@@ -16,7 +16,7 @@ from accounting._ledger.charging import LedgerOptions
 from nvdp_jax import Model, Release
 from nvdp_jax._cli import main
 from nvdp_jax._columns.id_columns import IdOptions
-from nvdp_jax._privacy import certificate, mechanisms
+from nvdp_jax._privacy import box_certificate, mechanisms
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax.encoders._encoder import Encoder
 
@@ -98,7 +98,7 @@ def test_a_persons_rows_together_cost_the_models_epsilon(name, rows):
     elif (name, rows) == ("nvib", 1):
         assert mechanism.cost() == (0, record.epsilon, 1e-5)
     else:
-        assert not any(certificate._spreads(limits))
+        assert not any(box_certificate.spreads(limits))
         mu = math.hypot(*[2 * limits.mean_norm / limits.std[0]] * (2 * rows))
         delta = special.ndtr(mu / 2 - 5 / mu) - math.exp(5) * special.ndtr(-mu / 2 - 5 / mu)
         assert delta == pytest.approx(1e-5)

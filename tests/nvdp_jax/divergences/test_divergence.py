@@ -6,11 +6,9 @@ import mpmath
 import numpy as np
 import pytest
 
+from nvdp_jax import Bounds, Posterior, renyi_divergence
 from nvdp_jax._divergences import renyi
-from nvdp_jax._divergences.renyi import renyi_divergence
-from nvdp_jax._privacy.certificate import renyi_bound
-from nvdp_jax._privacy.limits import Bounds
-from nvdp_jax._privacy.posteriors import Posterior
+from nvdp_jax._privacy.box_certificate import renyi_bound
 
 SLOTS = 129
 JITTED_DIVERGENCE = jax.jit(renyi.divergence)
@@ -141,12 +139,14 @@ def test_the_certified_bound_holds_and_its_gaussian_part_is_attained():
     mean = np.tile(np.float32([0.3, 0.4]), (SLOTS, 1))
     p = dirichlet([0.8] * SLOTS)._replace(mean=mean, log_std=np.full_like(mean, math.log(1.1)))
     assert divergence(p, dirichlet([0.8] * SLOTS)._replace(mean=-mean), 2) == pytest.approx(
-        renyi_bound(box, 2), rel=1e-5
+        renyi_bound(box, np.ones(1)).item(), rel=1e-5
     )
     rng = np.random.default_rng(0)
     for slots in (2, 3, 6, 100):
         low = rng.uniform(0.05, 3)
-        bound = renyi_bound(Bounds(slots=slots, dim=2, mean_norm=0, alpha=(low, 1.8 * low)), 2)
+        bound = renyi_bound(
+            Bounds(slots=slots, dim=2, mean_norm=0, alpha=(low, 1.8 * low)), np.ones(1)
+        ).item()
         corners = rng.choice([low, 1.8 * low], (30, 2, slots))
         assert 0.2 * bound < max(divergence(dirichlet(a), dirichlet(b), 2) for a, b in corners) <= bound
 

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from nvdp_jax._privacy.limits import Bounds, Cap, published_bounds
+from nvdp_jax import Bounds, Cap, published_bounds
 
 pytestmark = pytest.mark.optimised
 

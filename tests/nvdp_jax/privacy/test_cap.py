@@ -11,6 +11,16 @@ from nvdp_jax._privacy import spherical_cap
 pytestmark = pytest.mark.optimised
 
 
+def best_fraction(dim, epsilon):
+    """The share of the sphere's area in the cap that releases use."""
+    return spherical_cap._fraction(dim, spherical_cap._best_edge(dim, epsilon))
+
+
+def mean_cosine(dim, epsilon):
+    """E[z . u] with that cap."""
+    return spherical_cap._mean_cosine(dim, epsilon, spherical_cap._best_edge(dim, epsilon))
+
+
 def cosine_law(dim):
     """The law of z . u for z uniform on the sphere."""
     return stats.beta((dim - 1) / 2, (dim - 1) / 2, loc=-1, scale=2)
@@ -18,7 +28,7 @@ def cosine_law(dim):
 
 def fit(cosine, dim, epsilon):
     """The p-value of these z . u under a density exp(epsilon) times higher on the best cap."""
-    fraction, boost = spherical_cap.best_fraction(dim, epsilon), math.expm1(epsilon)
+    fraction, boost = best_fraction(dim, epsilon), math.expm1(epsilon)
     area = cosine_law(dim).sf(cosine)
     chance = (area + boost * np.minimum(area, fraction)) / (1 + boost * fraction)
     return stats.kstest(chance, "uniform").pvalue
@@ -29,8 +39,8 @@ def fit(cosine, dim, epsilon):
     [(1, 0.356, 0.144), (2, 0.232, 0.281), (4, 0.0794, 0.512), (8, 0.00551, 0.792)],
 )
 def test_reference_values(epsilon, fraction, cosine):
-    assert spherical_cap.best_fraction(8, epsilon) == pytest.approx(fraction, rel=2e-3)
-    assert spherical_cap.mean_cosine(8, epsilon) == pytest.approx(cosine, abs=5e-4)
+    assert best_fraction(8, epsilon) == pytest.approx(fraction, rel=2e-3)
+    assert mean_cosine(8, epsilon) == pytest.approx(cosine, abs=5e-4)
 
 
 @pytest.mark.parametrize(("dim", "epsilon"), [(2, 3), (3, 0.5), (100, 12)])
@@ -41,8 +51,8 @@ def test_the_best_fraction_beats_its_neighbours(dim, epsilon):
         moment = integrate.quad(law.isf, 0, fraction, epsrel=1e-7, epsabs=0)[0]
         return boost * moment / (1 + boost * fraction)
 
-    best = spherical_cap.best_fraction(dim, epsilon)
-    assert spherical_cap.mean_cosine(dim, epsilon) == pytest.approx(mean(best), rel=1e-6)
+    best = best_fraction(dim, epsilon)
+    assert mean_cosine(dim, epsilon) == pytest.approx(mean(best), rel=1e-6)
     assert mean(best) > max(mean(best * 0.98), mean(best * 1.02))
 
 
@@ -72,9 +82,7 @@ def test_samples_are_symmetric_around_the_mean(direction):
     z = spherical_cap.draw(HostRandom(1), np.tile(np.array(direction, float), (10_000, 1)), 4)
     across = np.linalg.svd([direction])[2][1:]
     assert stats.kstest(np.arctan2(*(across @ z.T)), stats.uniform(-np.pi, 2 * np.pi).cdf).pvalue > 1e-3
-    np.testing.assert_allclose(
-        z.mean(axis=0), spherical_cap.mean_cosine(3, 4) * np.array(direction), atol=0.02
-    )
+    np.testing.assert_allclose(z.mean(axis=0), mean_cosine(3, 4) * np.array(direction), atol=0.02)
 
 
 def test_only_the_direction_matters_and_unusable_means_are_the_first_axis():

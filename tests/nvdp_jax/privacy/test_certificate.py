@@ -8,20 +8,28 @@ import numpy as np
 import pytest
 from scipy import optimize
 
+from nvdp_jax import Bounds, Cap, Posterior, calibrate_bounds, certified_epsilon, published_bounds
 from nvdp_jax._divergences import pairwise
-from nvdp_jax._privacy.certificate import calibrate_bounds, certified_epsilon, renyi_bound, renyi_epsilon
-from nvdp_jax._privacy.limits import Bounds, Cap, published_bounds
-from nvdp_jax._privacy.posteriors import Posterior, clip_with
+from nvdp_jax._privacy import box_certificate
+from nvdp_jax._privacy.box import clip_with
 
 DELTA = 1e-5
 BOX = Bounds(slots=4, dim=8, mean_norm=0.5, std=(1, 1.1), alpha=(0.8, 1))
 
 
+def renyi_bound(bounds, order):
+    return box_certificate.renyi_bound(bounds, np.array([order - 1.0])).item()
+
+
+def epsilon_at(bounds, order):
+    return box_certificate.epsilon_at(bounds, np.array([order - 1.0]), delta=DELTA).item()
+
+
 def test_reference_box():
     assert renyi_bound(BOX, 1.1) == pytest.approx(2.775451476, rel=1e-9)
     assert renyi_bound(BOX, 2) == pytest.approx(6.161380727, rel=1e-9)
-    assert renyi_epsilon(BOX, delta=DELTA, order=2) == pytest.approx(16.28801183, rel=1e-9)
-    assert renyi_epsilon(BOX, delta=DELTA, order=2.37596) == pytest.approx(15.26675919, rel=1e-9)
+    assert epsilon_at(BOX, 2) == pytest.approx(16.28801183, rel=1e-9)
+    assert epsilon_at(BOX, 2.37596) == pytest.approx(15.26675919, rel=1e-9)
     assert certified_epsilon(BOX, delta=DELTA) == pytest.approx(15.26675919, rel=1e-9)
 
 
@@ -29,7 +37,7 @@ def test_reference_inverse():
     best = calibrate_bounds(16, delta=DELTA, slots=4, dim=8, std=BOX.std, alpha=BOX.alpha)
     assert best.mean_norm == pytest.approx(0.5271333310, rel=1e-9)
     at_order_two = dataclasses.replace(BOX, mean_norm=0.4855712263)
-    assert renyi_epsilon(at_order_two, delta=DELTA, order=2) == pytest.approx(16, rel=1e-9)
+    assert epsilon_at(at_order_two, 2) == pytest.approx(16, rel=1e-9)
 
 
 def test_reference_gaussian_mechanism():
@@ -62,7 +70,7 @@ def test_reference_dirichlet_term():
 def test_table_of_boxes(slots, dim, mean_norm, std, alpha, bound, converted, certified):
     bounds = Bounds(slots=slots, dim=dim, mean_norm=mean_norm, std=std, alpha=alpha)
     assert renyi_bound(bounds, 1.1) == pytest.approx(bound, rel=5e-4)
-    assert renyi_epsilon(bounds, delta=DELTA) == pytest.approx(converted, rel=4e-4)
+    assert box_certificate.best_epsilon(bounds, delta=DELTA) == pytest.approx(converted, rel=4e-4)
     assert certified_epsilon(bounds, delta=DELTA) == pytest.approx(certified, rel=4e-4)
 
 

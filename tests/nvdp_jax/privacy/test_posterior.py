@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from nvdp_jax._privacy.limits import Bounds, published_bounds
-from nvdp_jax._privacy.posteriors import Posterior, clip_posterior, sample
+from nvdp_jax import Bounds, Posterior, clip_posterior, published_bounds, sample
 
 BOX = Bounds(slots=2, dim=2, mean_norm=0.5, std=(1.0, 1.1), alpha=(0.8, 1.0))
 clip = jax.jit(clip_posterior, static_argnums=1)

@@ -9,11 +9,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from nvdp_jax import Bounds, Cap, Posterior, calibrate_bounds, published_bounds, release
 from nvdp_jax._privacy import spherical_cap
-from nvdp_jax._privacy.certificate import calibrate_bounds
-from nvdp_jax._privacy.limits import Bounds, Cap, published_bounds
-from nvdp_jax._privacy.posteriors import Posterior
-from nvdp_jax._privacy.releasing import release
 
 pytestmark = pytest.mark.optimised
 
@@ -60,7 +57,7 @@ def test_slots_share_a_caps_epsilon():
     assert log_pi is None
     np.testing.assert_allclose(np.linalg.norm(z, axis=-1), 1, rtol=1e-6)
     cosines = np.column_stack([z[:, 0, 0], -z[:, 1, 1]])
-    edge = math.cos(math.pi * spherical_cap.best_fraction(2, 2.0))
+    edge = spherical_cap._best_edge(2, 2.0)
     np.testing.assert_allclose(np.log((cosines > edge).sum(0) / (cosines < -edge).sum(0)), 2.0, atol=0.06)
     assert abs(np.corrcoef(cosines.T)[0, 1]) < 0.02
 

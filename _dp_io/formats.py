@@ -19,25 +19,29 @@ def check_version(found: object, version: int, *, source: Path | str) -> None:
         )
 
 
-def decode(stored: object, type: type[T], *, source: Path | str) -> T:
-    """Converts a parsed JSON value to `type`, such as a dataclass or a `msgspec.Struct`.
-
-    Unknown keys are ignored. A missing or ill-typed field, or a ValueError from `__post_init__`, raises one
-    ValueError that names `source`, so do not call this inside `parsing`.
-    """
-    try:
-        return msgspec.convert(stored, type)
-    except (msgspec.ValidationError, RecursionError) as error:
-        cause = re.sub(r"^Object missing required field `(.*?)`", r"it lacks '\1'", str(error))
-        raise ValueError(f"{source} is damaged: {cause}") from error
+class _DamagedError(ValueError):
+    """It already names its source, so an enclosing `parsing` lets it pass."""
 
 
 @contextmanager
 def parsing(source: Path | str) -> Iterator[None]:
-    """Turns a missing or ill-typed field into one message that names `source`."""
+    """Turns a missing or ill-typed field into one ValueError that names `source`."""
     try:
         yield
+    except _DamagedError:
+        raise
     except KeyError as error:
-        raise ValueError(f"{source} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{source} is damaged: {error}") from error
+        raise _DamagedError(f"{source} is damaged: it lacks {error}") from error
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.ValidationError) as error:
+        cause = re.sub(r"^Object missing required field `(.*?)`", r"it lacks '\1'", str(error))
+        raise _DamagedError(f"{source} is damaged: {cause}") from error
+
+
+def decode(stored: object, type: type[T], *, source: Path | str) -> T:
+    """Converts a parsed JSON value to `type`, such as a dataclass or a `msgspec.Struct`.
+
+    Unknown keys are ignored. A missing or ill-typed field, or a ValueError from `__post_init__`, raises one
+    ValueError that names `source`.
+    """
+    with parsing(source):
+        return msgspec.convert(stored, type)

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 import accounting
-from _dp_io import cli, messages, privacy_record
+from _dp_io import cli, messages
 from accounting._ledger import summary
+from accounting._statements import finding
 
 app = cli.new_app("Convert between Gaussian noise and epsilon, read a ledger, and explain a guarantee.")
 
@@ -76,7 +77,8 @@ def _report(epsilon: float, noise_multiplier: float, query: dict[str, Any], as_j
     if "steps" in query:
         repeats = f"{query['steps']} Poisson samples at rate {query['sampling_rate']:g}"
     else:
-        repeats = f"{'independent ' * query['independent']}uses: {query['uses']}"
+        kind = "independent uses" if query["independent"] else "uses"
+        repeats = f"{kind}: {query['uses']}"
     cli.report(
         {"epsilon": epsilon, "noise_multiplier": noise_multiplier, "uses": 1, **query},
         f"Noise multiplier {messages.rounded_up(noise_multiplier, 9)} gives epsilon "
@@ -115,11 +117,12 @@ def compose_command(
 def _poisson_steps(text: str) -> accounting.PoissonSteps:
     try:
         noise, rate, steps = text.split(",")
-        fields: dict[str, Any] = {"noise_multiplier": float(noise), "sampling_rate": float(rate)}
-        fields["steps"] = int(steps)
+        noise_multiplier, sampling_rate, count = float(noise), float(rate), int(steps)
     except ValueError:
         raise ValueError(f"--poisson takes NOISE,RATE,STEPS, such as 1.1,0.01,1000; got {text!r}") from None
-    return accounting.PoissonSteps(**fields)
+    return accounting.PoissonSteps(
+        noise_multiplier=noise_multiplier, sampling_rate=sampling_rate, steps=count
+    )
 
 
 @app.command("plot")
@@ -165,7 +168,8 @@ def explain_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """An output's guarantee as one plain page."""
-    page, (record, _) = accounting.explain(path), privacy_record.find(path)
+    page = accounting.explain(path)
+    record, _ = finding.find(path)
     cli.report({"statement": page, "privacy": record.to_dict()}, page, as_json=as_json)
 
 

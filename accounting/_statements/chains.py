@@ -10,7 +10,10 @@ from accounting._epsilon.costs import Cost, Price
 
 
 def cost(chain: Sequence[Link]) -> Cost:
-    """The most that one record can have paid. A record of a run on new records was in no run before it."""
+    """The most that one record can have paid.
+
+    Costs add, except at a run on new records: a record is then in that run or in the earlier ones, not both.
+    """
     total = Cost()
     for link in chain:
         own = Price.of_sums(link.noise_multiplier).cost()
@@ -20,7 +23,12 @@ def cost(chain: Sequence[Link]) -> Cost:
 
 def links(record: PrivacyRecord) -> tuple[Link, ...]:
     """Every run behind a private, adapted model, oldest first."""
-    return record.chain or (Link(record.run_id, record.mechanism["noise_multiplier"], False),)
+    return record.chain or (_own_link(record, new_records=False),)
+
+
+def _own_link(record: PrivacyRecord, *, new_records: bool) -> Link:
+    noise = record.mechanism["noise_multiplier"]
+    return Link(run_id=record.run_id, noise_multiplier=noise, new_records=new_records)
 
 
 def check_parent(parent: PrivacyRecord, unit: str, *, source: object) -> None:
@@ -39,13 +47,13 @@ def check_parent(parent: PrivacyRecord, unit: str, *, source: object) -> None:
 
 
 def composed(parent: PrivacyRecord, own: PrivacyRecord, *, new_records: bool) -> PrivacyRecord:
-    """The record of a run, widened to cover the model that it started from. It is at the run's delta."""
+    """The record of a run, extended to cover the model that it started from, at the run's delta."""
     if not own.private:
         return own
     if not parent.private:
         limit = "everything: the model that this one was adapted from has no guarantee"
         return dataclasses.replace(own, epsilon=math.inf, not_covered=(limit,))
-    chain = (*links(parent), links(own)[0]._replace(new_records=new_records))
+    chain = (*links(parent), _own_link(own, new_records=new_records))
     return dataclasses.replace(
         own,
         epsilon=cost(chain).epsilon_at(own.delta),

@@ -4,9 +4,8 @@ import math
 import textwrap
 from pathlib import Path
 
-from _dp_io import privacy_record
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._statements import attacker_odds
+from accounting._statements import attacker_odds, finding
 
 _WIDTH = 88
 _UNITS = {
@@ -36,7 +35,7 @@ def explain(path: str | Path) -> str:
     `path` is a folder from `dp-tta adapt`, `nvdp train` or `nvdp fit`, its `privacy.json`, or a release.
     The page repeats what the record there says; it cannot tell whether that record was altered.
     """
-    record, kind = privacy_record.find(Path(path))
+    record, kind = finding.find(Path(path))
     what, holder = _KINDS[kind]
     page = [f"Privacy statement for {path}", _section("What it is", f"This is {what}.")]
     if record.private:
@@ -89,8 +88,10 @@ def _figures(record: PrivacyRecord) -> str:
 
 def _attack(record: PrivacyRecord) -> list[str]:
     gaussian = record.mechanism.get("name") == "gaussian" and "label_epsilon" not in record.mechanism
-    find = attacker_odds.of_gaussian if gaussian and record.epsilon and record.delta else attacker_odds.of_any
-    odds = find(record.epsilon, record.delta)
+    if gaussian and record.epsilon > 0 and record.delta > 0:
+        odds = attacker_odds.of_gaussian(record.epsilon, record.delta)
+    else:
+        odds = attacker_odds.of_any(record.epsilon, record.delta)
     lines = [
         f"An attacker who knows that one {record.unit}'s data is one of two equally likely things guesses "
         f"right at most {_percent(odds.accuracy)} of the time. Tossing a coin gives 50%.",
@@ -103,6 +104,7 @@ def _attack(record: PrivacyRecord) -> list[str]:
 
 
 def _percent(chance: float) -> str:
+    """Rounded up, since it is an upper bound."""
     digits = 1 if chance < 0.99 else 3
     return f"{min(math.ceil(chance * 10 ** (digits + 2)) / 10**digits, 100):g}%"
 

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import math
 import os
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _dp_io import checkpoints, files, messages
-from _dp_io.privacy_record import PrivacyRecord
+from _dp_io.privacy_record import Link, PrivacyRecord
 
 RECORD = PrivacyRecord(
     epsilon=1.0, delta=0.0, adjacency="replace_one", unit="row", mechanism={"name": "cap"}, not_covered=("x",)
@@ -130,14 +131,45 @@ def test_printed_epsilons_are_never_too_low(value, text):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"), [({"format_version": 2}, "version 2"), ({"epsilon": None}, "damaged")]
+    ("changes", "cause"),
+    [
+        ({"format_version": 2}, "version 2"),
+        ({"epsilon": None}, r"damaged: .*\$\.epsilon"),
+        ({"epsilon": -1}, "damaged: .* is no guarantee"),
+        ({"unit": 3}, r"damaged: .*\$\.unit"),
+        ({"not_covered": "copies"}, r"damaged: .*\$\.not_covered"),
+        ({"chain": [{"new_records": True}]}, "damaged: it lacks 'noise_multiplier'"),
+        ({"training": 3}, "damaged"),
+        ({"training": RECORD.to_dict() | {"delta": "small"}}, r"damaged: .*\$\.delta"),
+    ],
 )
 def test_a_newer_or_damaged_privacy_record_is_refused(tmp_path, changes, cause):
     RECORD.write(tmp_path)
     assert PrivacyRecord.read(tmp_path) == RECORD
     (tmp_path / "privacy.json").write_text(json.dumps(RECORD.to_dict() | changes))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause) as refusal:
         PrivacyRecord.read(tmp_path)
+    assert str(refusal.value).count(str(tmp_path)) == 1
+
+
+def test_a_privacy_record_keeps_its_optional_fields_in_their_order(tmp_path):
+    link = {"run_id": None, "noise_multiplier": 2.0, "new_records": True}
+    record = dataclasses.replace(RECORD, training=RECORD, run_id="abc", chain=(Link(**link),))
+    record.write(tmp_path)
+    assert PrivacyRecord.read(tmp_path) == record
+    stored = files.read_json(tmp_path / "privacy.json")
+    always = [
+        "format_version",
+        "private",
+        "epsilon",
+        "delta",
+        "adjacency",
+        "unit",
+        "mechanism",
+        "not_covered",
+    ]
+    assert (list(stored), list(stored["training"])) == ([*always, "training", "run_id", "chain"], always)
+    assert json.dumps(stored["chain"]) == json.dumps([link])
 
 
 def test_labels_made_of_signs_keep_their_spelling(tmp_path):

@@ -146,7 +146,5 @@ def test_a_tail_larger_than_delta_gives_no_guarantee():
 
 
 def test_accounting_never_imports_jax():
-    program = (
-        "import sys, accounting._cli, _dp_io.checkpoints, _dp_io.privacy; sys.exit('jax' in sys.modules)"
-    )
+    program = "import sys, accounting._cli, _dp_io.hub; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -15,7 +15,7 @@ import dp_jax
 from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn.local_devices import LocalDevices
-from nvdp_jax._networks.pooling import Head, Packed, Sender, unit_size
+from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork, unit_size
 from nvdp_jax._tasks import Loss
 from nvdp_jax._training import frozen_encoder
 
@@ -70,8 +70,8 @@ def record(plan: dp_jax.Plan) -> PrivacyRecord:
     )
 
 
-def fit(rows: Rows, row_loss: Loss, *, sender: Sender, plan: dp_jax.Plan) -> tuple[Any, Any]:
-    """The variables of `Sender` and of `Head`, after the plan's last step."""
+def fit(rows: Rows, row_loss: Loss, *, sender: PoolingNetwork, plan: dp_jax.Plan) -> tuple[Any, Any]:
+    """The variables of `PoolingNetwork` and of `Head`, after the plan's last step."""
     devices, width = LocalDevices(), rows.means.shape[-1]
     batches = iter(
         messages.progress(plan.batches(rows, sharding=devices.sharding), "Training", total=plan.steps)
@@ -103,7 +103,7 @@ def _optimiser(plan: dp_jax.Plan) -> optax.GradientTransformation:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _step(
     plan: dp_jax.Plan,
-    networks: tuple[Sender, Head],
+    networks: tuple[PoolingNetwork, Head],
     row_loss: Loss,
     params: Any,
     state: Any,

@@ -21,8 +21,7 @@ from nvdp_jax._columns import input_columns
 from nvdp_jax._networks.pooling import masked_mean
 from nvdp_jax._tasks import Loss
 from nvdp_jax._training import frozen_encoder
-from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, Network
-from nvdp_jax.encoders._parts import Part, by_length
+from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, LengthBucket, Transformer, by_length
 
 _BATCH_SIZE = 32
 _TOKENS_AT_ONCE = 1024  # on a device; a batch is summed from parts, so memory does not grow with length
@@ -99,7 +98,7 @@ def tune(
         _frozen_states(encoder, items, layers) if frozen else _live_states(encoder, items, layers, devices)
     )
 
-    def run(params: Any, part: Part, left: float) -> tuple[jax.Array, Callable[[], Any]]:
+    def run(params: Any, part: LengthBucket, left: float) -> tuple[jax.Array, Callable[[], Any]]:
         """A part's summed validation loss, and a function that gives its summed gradient."""
         states, mask, pull = forward(params["encoder"], part)
         # The network is slow to compile and quick to run, so neighbouring lengths share one shape.
@@ -145,7 +144,7 @@ def tune(
 
 def _parts(
     random: np.random.Generator, rows: np.ndarray, lengths: np.ndarray, devices: LocalDevices
-) -> list[Part]:
+) -> list[LengthBucket]:
     """The rows in a random order, in parts of one padded length each."""
 
     def size_for(length: int) -> int:
@@ -156,8 +155,8 @@ def _parts(
     return [parts[index] for index in random.permutation(len(parts))]
 
 
-def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
-    batch: list[Part] = []
+def _batches(parts: Sequence[LengthBucket]) -> Iterator[list[LengthBucket]]:
+    batch: list[LengthBucket] = []
     for index, part in enumerate(parts, 1):
         batch.append(part)
         if sum(len(member.rows) for member in batch) >= _BATCH_SIZE or index == len(parts):
@@ -166,13 +165,13 @@ def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
 
 
 # From the encoder's parameters and a part, to states, their mask and the function that pulls a gradient back.
-_Forward = Callable[[Any, Part], tuple[Any, np.ndarray, Callable[[Any], Any]]]
+_Forward = Callable[[Any, LengthBucket], tuple[Any, np.ndarray, Callable[[Any], Any]]]
 
 
 def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> _Forward:
     cached = input_columns.states(encoder, items, layers)
 
-    def forward(_: None, part: Part) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
+    def forward(_: None, part: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
         states = np.zeros((part.size, part.length, encoder.width), np.float32)
         mask = np.zeros(states.shape[:2], bool)
         for index, row in enumerate(part.rows):
@@ -186,7 +185,7 @@ def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, .
 def _live_states(
     encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...], devices: LocalDevices
 ) -> _Forward:
-    def forward(params: Any, part: Part) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
+    def forward(params: Any, part: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
         inputs = encoder.collate([items[row] for row in part.rows], rows=part.size, length=part.length)
         states, pull = _states_and_pull(encoder.network, layers, params, devices.split(inputs))
         return states, inputs.mask, lambda gradient: _pull(pull, gradient[:, : part.length])
@@ -196,7 +195,7 @@ def _live_states(
 
 # The encoder is compiled apart from the network above it, so that every objective shares its programs.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _states_and_pull(network: Network, layers: tuple[int, ...], params: Any, inputs: Inputs) -> Any:
+def _states_and_pull(network: Transformer, layers: tuple[int, ...], params: Any, inputs: Inputs) -> Any:
     return jax.vjp(lambda params: network.states(params, inputs, layers), params)
 
 

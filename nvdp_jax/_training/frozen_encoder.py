@@ -13,8 +13,8 @@ import optax
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns.input_columns import States
-from nvdp_jax._networks.nvib import dirichlet_kl, gaussian_kl
-from nvdp_jax._networks.pooling import Head, Packed, Sender
+from nvdp_jax._networks.nvib import kl_dirichlet, kl_gaussian
+from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork
 from nvdp_jax._privacy.limits import Sampler
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._tasks import Loss
@@ -37,11 +37,11 @@ def fit(
     goals: np.ndarray,
     row_loss: Loss,
     *,
-    sender: Sender,
+    sender: PoolingNetwork,
     epochs: int | None,
     insecure_seed: int | None,
 ) -> tuple[Any, Any]:
-    """The variables of `Sender` and of `Head`, from each row's states and the goal of its outputs."""
+    """The variables of `PoolingNetwork` and of `Head`, from each row's states and the goal of its outputs."""
     # Training promises no privacy, so its randomness need not be secret.
     random, devices = np.random.default_rng(insecure_seed), LocalDevices()
     batches = _batches(random, len(states), epochs)
@@ -65,14 +65,14 @@ def schedule(peak: float, steps: int) -> Callable[[int], float]:
     return lambda step: peak * min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
 
 
-def samplers(sender: Sender, steps: int) -> Callable[[int], Sampler]:
+def samplers(sender: PoolingNetwork, steps: int) -> Callable[[int], Sampler]:
     """For each step, the noise that it trains under."""
     gentle, real = sender.mechanism.training_sampler(warm_up=True), sender.mechanism.training_sampler()
     return lambda step: gentle if step < _GENTLE_SHARE * steps else real
 
 
 def variables(params: Any, constants: Any) -> tuple[Any, Any]:
-    """Those of `Sender` and of `Head`."""
+    """Those of `PoolingNetwork` and of `Head`."""
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise ValueError("training gave weights that are not finite; check the encoder's checkpoint")
     return {"params": params["sender"], "constants": constants}, {"params": params["head"]}
@@ -112,7 +112,7 @@ def _packed(rows: Sequence[States], capacity: int) -> Packed:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
+def start(networks: tuple[PoolingNetwork, Head], width: int, seed: int) -> tuple[Any, Any, jax.Array]:
     sender, head = networks
     sender_key, head_key, key = jax.random.split(jax.random.key(seed), 3)
     posterior: Any
@@ -124,7 +124,7 @@ def start(networks: tuple[Sender, Head], width: int, seed: int) -> tuple[Any, An
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(
-    networks: tuple[Sender, Head],
+    networks: tuple[PoolingNetwork, Head],
     row_loss: Loss,
     params: Any,
     moments: Any,
@@ -141,7 +141,7 @@ def _step(
 
 
 def loss(
-    networks: tuple[Sender, Head],
+    networks: tuple[PoolingNetwork, Head],
     row_loss: Loss,
     params: Any,
     key: jax.Array,
@@ -159,5 +159,5 @@ def loss(
     outputs: Any = head.apply({"params": params["head"]}, sampler(key, copies))
     total = row_loss(outputs, goals).mean()
     if mechanism.name == "nvib":
-        total += _KL_WEIGHT * jnp.mean(gaussian_kl(posterior) + dirichlet_kl(posterior))
+        total += _KL_WEIGHT * jnp.mean(kl_gaussian(posterior) + kl_dirichlet(posterior))
     return total

@@ -12,9 +12,9 @@ from nvdp_jax._model.model import Model
 from nvdp_jax._privacy import mechanisms
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import Paper
-from nvdp_jax._training import labelled_rows, private_rows
-from nvdp_jax._training.recipes import Run
+from nvdp_jax._published.paper_networks import PublishedOptions
+from nvdp_jax._training import dp_sgd_examples, examples
+from nvdp_jax._training.pipeline import Run
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
 
@@ -117,7 +117,9 @@ def train(
             task_agnostic=task_agnostic,
             train_epsilon=train_epsilon,
         )
-        paper = Paper.from_options(mechanism, no_privacy=no_privacy, skip_rules=skip_rules, **clipping)
+        paper = PublishedOptions.from_options(
+            mechanism, no_privacy=no_privacy, skip_rules=skip_rules, **clipping
+        )
         checks.probability("delta", delta)
     else:
         _refuse(f"--mechanism {mechanism}", skip_rule=skip_rules or None, **clipping)
@@ -156,7 +158,7 @@ def train(
         train_delta = checks.probability(
             "the training delta", _TRAIN_DELTA if train_delta is None else train_delta
         )
-        declared = None if task_agnostic else private_rows.task(classes, score_range, task)
+        declared = None if task_agnostic else dp_sgd_examples.task(classes, score_range, task)
     epochs = None if epochs is None else checks.integer("epochs", epochs)
     learning_rate = None if learning_rate is None else checks.positive("the learning rate", learning_rate)
     checks.seed("insecure_seed", insecure_seed)
@@ -181,12 +183,10 @@ def train(
     if train_epsilon is not None and train_delta is not None:
         noise = calibrate(outputs=declared.outputs if declared else encoder.width)
         return run.private(table, declared, noise, epsilon=train_epsilon, delta=train_delta)
-    examples = labelled_rows.read(table, encoder, columns, label_column, task)
+    usable = examples.read(table, encoder, columns, label_column, task)
     if paper:
-        return run.published(examples, paper, delta)
-    return run.certified(
-        examples, calibrate(outputs=examples.task.outputs if examples.task else encoder.width)
-    )
+        return run.published(usable, paper, delta)
+    return run.certified(usable, calibrate(outputs=usable.task.outputs if usable.task else encoder.width))
 
 
 def _refuse(context: str, **options: object) -> None:

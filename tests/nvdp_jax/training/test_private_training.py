@@ -14,7 +14,7 @@ import dp_jax
 import nvdp_jax
 from _dp_io.tables import reading
 from nvdp_jax._cli import main
-from nvdp_jax._training import dp_sgd, private_rows
+from nvdp_jax._training import dp_sgd, dp_sgd_examples
 from nvdp_jax.encoders._load import load
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -126,12 +126,12 @@ def test_rows_reach_the_folder_only_through_the_noisy_sums(monkeypatch, declared
 
 @pytest.mark.parametrize("declared", [(["a", "b"], None), (None, (0, 5))])
 def test_replacing_a_row_changes_no_other_rows_entry(declared):
-    task, encoder = private_rows.task(*declared, None), load("roberta")
+    task, encoder = dp_sgd_examples.task(*declared, None), load("roberta")
     labels = task.labels if declared[0] else ("1", "4")
     rows = [{"x": "good " * n, "y": "the film", "label": labels[n % 5 == 0]} for n in range(1, 11)]
 
     def entries(first):
-        return private_rows.rows(reading.read([first, *rows]), encoder, ("x", "y"), (1,), "label", task)
+        return dp_sgd_examples.rows(reading.read([first, *rows]), encoder, ("x", "y"), (1,), "label", task)
 
     usual = entries(rows[0])
     for first in ({"x": "", "y": "a", "label": labels[0]}, {"x": "dull " * 99, "y": "a", "label": "1e9"}, {}):

@@ -10,14 +10,14 @@ from nvdp_jax._columns import input_columns
 from nvdp_jax._model.certified_sender import PooledSender
 from nvdp_jax._model.model import Model
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._networks.pooling import Sender
+from nvdp_jax._networks.pooling import PoolingNetwork
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import Paper
+from nvdp_jax._published.paper_networks import PublishedOptions
 from nvdp_jax._published.paper_sender import PaperObjective, PaperSender
 from nvdp_jax._tasks import Task
-from nvdp_jax._training import dp_sgd, fine_tuning, frozen_encoder, private_rows
-from nvdp_jax._training.labelled_rows import Examples
+from nvdp_jax._training import dp_sgd, dp_sgd_examples, fine_tuning, frozen_encoder
+from nvdp_jax._training.examples import Examples
 from nvdp_jax.encoders._encoder import Encoder
 
 _FINE_TUNING_EPOCHS = 3
@@ -52,7 +52,7 @@ class Run:
         goals, loss = (
             (task.goals(labels), task.loss) if task else (frozen_encoder.gists(states), _tasks.squared_error)
         )
-        network = Sender(mechanism, paired=len(self.columns) == 2)
+        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2)
         variables, head = frozen_encoder.fit(
             states, goals, loss, sender=network, epochs=epochs, insecure_seed=self.insecure_seed
         )
@@ -65,14 +65,14 @@ class Run:
         plan = dp_sgd.plan(
             len(table.rows), epsilon=epsilon, delta=delta, epochs=self.epochs, seed=self.insecure_seed
         )
-        rows = private_rows.rows(table, self.encoder, self.columns, self.layers, self.label_column, task)
-        network = Sender(mechanism, paired=len(self.columns) == 2, averaged=True)
+        rows = dp_sgd_examples.rows(table, self.encoder, self.columns, self.layers, self.label_column, task)
+        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2, averaged=True)
         loss = task.loss if task else _tasks.squared_error
         variables, head = dp_sgd.fit(rows, loss, sender=network, plan=plan)
         sender = PooledSender(network, variables, dp_sgd.record(plan))
         return self._model(self.encoder, sender, task, head)
 
-    def published(self, examples: Examples, paper: Paper, delta: float) -> Model:
+    def published(self, examples: Examples, paper: PublishedOptions, delta: float) -> Model:
         task, encoder = examples.task, self.encoder
         assert task
         network = paper_networks.network(

@@ -8,9 +8,6 @@ from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import TypeVar
 
-import rich.console
-import rich.progress
-
 T = TypeVar("T")
 
 
@@ -35,6 +32,9 @@ def warn(message: str) -> None:
 
 def progress(items: Iterable[T], description: str, *, total: int | None = None) -> Iterator[T]:
     """Yields `items` under a progress bar, unless the logger's level is above INFO."""
+    import rich.console  # imported here to keep `--help` quick
+    import rich.progress
+
     with rich.progress.Progress(
         *rich.progress.Progress.get_default_columns(),
         rich.progress.MofNCompleteColumn(),

@@ -12,7 +12,7 @@ import typer
 import accounting
 import tta_jax
 from _dp_io import cli, messages
-from tta_jax._commands.adapt_options import METHODS
+from tta_jax._commands.method_names import METHODS
 
 from harness import tables
 from harness.tta_runs import ABLATIONS, ADDITIONS, BATCH, Runner, Segment, Setting, percent

@@ -1,4 +1,4 @@
-"""The `dp-tta` command."""
+"""The `dp-tta` command. Whatever is slow to import is imported inside a command, to keep `--help` quick."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,11 +7,7 @@ import typer
 
 import tta_jax
 from _dp_io import cli, files
-from _dp_io.privacy_record import PrivacyRecord
-from _dp_nn import compile_cache
-from tta_jax._commands import predicting
-from tta_jax._commands.adapt_options import METHODS
-from tta_jax._commands.evaluating import Estimate
+from tta_jax._commands.method_names import METHODS
 
 app = cli.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
 
@@ -28,6 +24,7 @@ Precision = Annotated[
 
 @app.command()
 def adapt(
+    context: typer.Context,
     images: Images,
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder for the adapted model and privacy.json.")],
@@ -75,33 +72,15 @@ def adapt(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Adapt a model to a folder, using each image once."""
-    result = tta_jax.adapt_folder(
-        images,
-        model=model,
-        out=out,
-        predictions=predictions,
-        report=report,
-        epsilon=epsilon,
-        delta=delta,
-        no_privacy=no_privacy,
-        insecure_seed=insecure_seed,
-        method=method,
-        balanced=balanced,
-        batch_size=batch_size,
-        window=window,
-        learning_rate=learning_rate,
-        clip_norm=clip_norm,
-        fisher_images=fisher_images,
-        precision=precision,
-        group_by=group_by,
-        new_records=new_records,
-        ledger=ledger,
-        budget=budget,
-        budget_delta=budget_delta,
-        skip_spent=skip_spent,
-        copies=copies,
-    )
-    records = f"{len(result.predictions)} images" + f" of {result.records} people" * bool(group_by)
+    from _dp_io.privacy_record import PrivacyRecord
+
+    _enable_compile_cache()
+    # `adapt_folder` takes every option but --json, under the same name.
+    options = {name: value for name, value in context.params.items() if name != "as_json"}
+    result = tta_jax.adapt_folder(**options)
+    records = f"{len(result.predictions)} images"
+    if group_by:
+        records += f" of {result.records} people"
     cli.report(
         {"out": str(out), "records": result.records, "privacy": result.privacy},
         f"Read {records} and saved the adapted model in {out}.\n{PrivacyRecord.read(out).summary()}",
@@ -118,6 +97,9 @@ def predict(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Classify a folder without adapting."""
+    from tta_jax._commands import predicting
+
+    _enable_compile_cache()
     files.require_new(predictions)
     rows = tta_jax.predict_folder(images, model=model, precision=precision)
     predicting.write(predictions, rows)
@@ -138,7 +120,8 @@ def evaluate(
     precision: Precision = "auto",
     as_json: cli.JsonFlag = False,
 ) -> None:
-    """Score a model on one folder a class, named by label, wnid or class index."""
+    """Score a model on a folder with a subfolder for each class, named by label, wnid or class index."""
+    _enable_compile_cache()
     found = tta_jax.evaluate_folder(images, model=model, source=source, precision=precision)
     result: dict[str, Any] = {"metric": "accuracy", **found.accuracy._asdict(), "records": found.records}
     lines = [
@@ -151,10 +134,15 @@ def evaluate(
     cli.report(result, "\n".join(lines), as_json=as_json)
 
 
-def _line(name: str, estimate: Estimate) -> str:
+def _line(name: str, estimate: "tta_jax.Estimate") -> str:
     return f"  {name:<7}{estimate.score:6.1%}  ({estimate.interval[0]:.1%} to {estimate.interval[1]:.1%})"
 
 
-def main() -> None:
+def _enable_compile_cache() -> None:
+    from _dp_nn import compile_cache
+
     compile_cache.enable()
+
+
+def main() -> None:
     cli.run(app)

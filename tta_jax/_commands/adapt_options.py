@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,15 @@ import dp_jax
 from _dp_io import checks, messages
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import Price
+from tta_jax._commands.method_names import EARLY_LAYERS_ONLY, METHODS
 from tta_jax._core.adapter import Adapter, Privacy
 from tta_jax._default import factory, step_size
 from tta_jax._images import batching, discovery
-from tta_jax._methods import published as published_methods
 from tta_jax._methods.factory import adapter
 from tta_jax._methods.fisher import fisher_information
-from tta_jax._methods.method import Method
 from tta_jax.models import _precision
-from tta_jax.models._classifier import Classifier
-from tta_jax.models._common import early_norms
+from tta_jax.models._classifier import Classifier, early_norms
 
-METHODS: dict[str, Callable[..., Method]] = {
-    "tent": published_methods.tent,
-    "eata": published_methods.eata,
-    "sar": published_methods.sar,
-    "deyo": published_methods.deyo,
-    "come": published_methods.come,
-    "deyo-come": lambda: published_methods.deyo(come=True),
-}
-EARLY_LAYERS_ONLY = ("sar", "deyo", "deyo-come")
 MAX_BATCH_SIZE = 4096
 _LEAST_PIECE = 64
 

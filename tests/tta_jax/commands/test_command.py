@@ -14,7 +14,8 @@ import tta_jax
 from _dp_io.privacy_record import PrivacyRecord
 from tta_jax._cli import main
 from tta_jax._commands import adapt_options
-from tta_jax._commands.adapt_options import METHODS, Settings
+from tta_jax._commands.adapt_options import Settings
+from tta_jax._commands.method_names import METHODS
 from tta_jax._images import batching, discovery
 
 

@@ -18,8 +18,9 @@ _FAILURE = re.compile(r"Error (?:reading|writing) persistent compilation cache e
 def enable() -> None:
     """Turns on JAX's compilation cache in the user's cache folder, unless the user has set one.
 
-    A program holds whatever it closes over, so data and keys must always be its arguments. A run needs no
-    cache, so one that is damaged, full or read-only costs time and prints nothing.
+    A compiled program contains the arrays that it closes over, and the cache would write them to disk. So
+    private data and keys must always be arguments. A run does not need the cache, so one that is damaged,
+    full or read-only costs time and prints nothing.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         _use_default_folder()
@@ -36,12 +37,15 @@ def _use_default_folder() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if os.access(folder, os.W_OK):  # under a limit, JAX writes a lock and a time even to read
+    if os.access(folder, os.W_OK):  # with a size limit, JAX writes a lock and an access time even to read
         jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
 
 
 def _discard_unfinished(folder: Path) -> None:
-    """Under a limit, JAX writes an entry and then its time. An entry without one fails all later writes."""
+    """Removes the entries that a killed run left without an access time.
+
+    With a size limit, JAX writes an entry and then its time. One entry without a time fails all later writes.
+    """
     with contextlib.suppress(OSError):
         for entry in folder.glob("*-cache"):
             if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
@@ -49,7 +53,7 @@ def _discard_unfinished(folder: Path) -> None:
 
 
 def _discard_on_failure(folder: Path) -> None:
-    """JAX never replaces an entry that was cut short, and tells of one only by a warning."""
+    """Removes a damaged entry when JAX warns of it. JAX gives no other sign, and never replaces the entry."""
     show_others = warnings.showwarning
 
     def show(message: Warning | str, *arguments: Any, **options: Any) -> None:

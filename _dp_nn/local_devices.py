@@ -11,14 +11,17 @@ PyTree = Any
 
 
 class LocalDevices:
-    """All of them, or the most that divide `rows` evenly. Under `jax.default_device`, that one alone."""
+    """This machine's devices, for data parallelism. Under `jax.default_device`, that device alone.
+
+    If `rows` is given, as many devices are used as can share that many rows evenly.
+    """
 
     def __init__(self, rows: int = 0) -> None:
         chosen = jax.default_device.value
         devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
         self.count = max(count for count in range(1, len(devices) + 1) if rows % count == 0)
         self._mesh = Mesh(devices[: self.count], ("data",))
-        # A lone device needs no placing, and arrays left as they are share their compiled programs.
+        # With one device, arrays get no sharding, so that `jit` reuses the programs of unsharded calls.
         placed = self.count > 1 or jax.process_count() > 1
         self.sharding = NamedSharding(self._mesh, PartitionSpec("data")) if placed else None
 
@@ -27,13 +30,13 @@ class LocalDevices:
         return -(-size // self.count) * self.count
 
     def split(self, tree: PyTree) -> PyTree:
-        """Each device gets a share of every array's leading axis."""
+        """Shards every array's leading axis over the devices."""
         return jax.device_put(tree, self.sharding) if self.sharding else tree
 
     def collect(self, tree: PyTree) -> PyTree:
-        """Undoes `copy`, for results that outlive the work."""
+        """Undoes `copy`: the arrays come back to the default device, without a sharding."""
         return jax.tree.map(jax.numpy.asarray, jax.device_get(tree)) if self.sharding else tree
 
     def copy(self, tree: PyTree) -> PyTree:
-        """Each device gets the whole."""
+        """Replicates every array on all the devices."""
         return replicate(tree, self._mesh) if self.sharding else tree

@@ -1,31 +1,29 @@
-"""A pretrained encoder: rows of text or audio in, one state a token or frame out."""
+"""A pretrained encoder: it maps rows of text or audio to one state for each token or frame."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
-from nvdp_jax.encoders._checkpoint import Layout
-from nvdp_jax.encoders._inputs import Inputs, Item
+from nvdp_jax.encoders._architecture import Architecture
+from nvdp_jax.encoders._inputs import Inputs, Item, Reader
 from nvdp_jax.encoders._isolation import isolated_states
-from nvdp_jax.encoders._parts import by_length
-from nvdp_jax.encoders._transformer import Network
-
-__all__ = ["Batch", "Encoder", "Inputs", "Item", "Network"]
+from nvdp_jax.encoders._transformer import Transformer
 
 _TOKENS_PER_BATCH = 512
 
 
-class Batch(NamedTuple):
-    """The states of the input rows `rows`, followed by filler rows up to the bucket's fixed size.
+class EncodedBatch(NamedTuple):
+    """The states of the input rows `rows`, followed by padding rows up to the bucket's fixed size.
 
-    All states are finite. A row whose own were not is unusable, and has no tokens, like filler.
+    All states are finite. A row whose states were not is unusable, and its mask is all False, as for padding.
     """
 
     rows: list[int]
@@ -39,27 +37,41 @@ class Batch(NamedTuple):
         return np.asarray(self.mask[: len(self.rows)].any(axis=1))
 
 
-class Reader(Protocol):
-    """What stands between a table's cells and a network: a tokenizer, or a reader of clips."""
+class LengthBucket(NamedTuple):
+    """Rows that are computed together, padded to the shape [size, length]."""
 
-    max_tokens: int
+    rows: list[int]
+    size: int
+    length: int
 
-    def prepare(self, cells: tuple[str, ...]) -> Item | None: ...
 
-    def collate(self, items: Sequence[Any], mask: np.ndarray) -> Inputs: ...
+def by_length(lengths: Mapping[int, int], size_for: Callable[[int], int]) -> Iterator[LengthBucket]:
+    """Groups rows by their padded length, so that few shapes are compiled.
 
-    def write(self, folder: Path) -> None: ...
+    `lengths` maps each row to its padded length, and rows of one length keep its order. `size_for` gives a
+    bucket's size from its length alone.
+    """
+    rows_of_length = defaultdict(list)
+    for row, length in lengths.items():
+        rows_of_length[length].append(row)
+    for length, rows in rows_of_length.items():
+        size = size_for(length)
+        for start in range(0, len(rows), size):
+            yield LengthBucket(rows[start : start + size], size, length)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Encoder:
     """A Hugging Face checkpoint with its preprocessing. For audio, a token is a frame."""
 
-    audio: bool
-    network: Network
+    architecture: Architecture
+    network: Transformer
     params: Any = dataclasses.field(repr=False)
     reader: Reader
-    layout: Layout
+
+    @property
+    def audio(self) -> bool:
+        return self.architecture.audio
 
     @property
     def width(self) -> int:
@@ -85,7 +97,7 @@ class Encoder:
         return self.reader.prepare(cells)
 
     def collate(self, items: Sequence[Item], *, rows: int, length: int) -> Inputs:
-        """`items`, then filler rows, padded to [rows, length]."""
+        """A batch of shape [rows, length], with `items` in its first slots and padding in the rest."""
         lengths = np.zeros(rows, int)
         lengths[: len(items)] = [item.length for item in items]
         if len(items) > rows or not lengths.max() <= length <= self.max_tokens:
@@ -100,7 +112,7 @@ class Encoder:
         step = max(least_step, (1 << (length - 1).bit_length()) // 4)
         return min(-(-length // step) * step, self.max_tokens)
 
-    def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[Batch]:
+    def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[EncodedBatch]:
         """The mean of the states of `layers` for each item, at the highest precision. Skips None.
 
         The shapes that a row is computed under depend on its own length alone, and what its neighbours hold
@@ -110,17 +122,17 @@ class Encoder:
         params = devices.copy(self.network.up_to(self.params, layers))  # cut once, not for every batch
         usable = {row: item for row, item in enumerate(items) if item is not None}
         lengths = {row: self.bucket(item.length, 16 if self.audio else 4) for row, item in usable.items()}
-        plan = list(by_length(lengths, lambda length: devices.count * max(1, _TOKENS_PER_BATCH // length)))
+        buckets = by_length(lengths, lambda length: devices.count * max(1, _TOKENS_PER_BATCH // length))
 
         def forward(inputs: Inputs) -> np.ndarray:
             return np.asarray(_states(self.network, layers, params, devices.split(inputs)))
 
         failures = 0
-        for rows, size, length in messages.progress(plan, "Encoding"):
+        for rows, size, length in messages.progress(list(buckets), "Encoding"):
             inputs = self.collate([usable[row] for row in rows], rows=size, length=length)
             states, failed = isolated_states(forward, inputs, len(rows))
             failures += failed.sum()
-            yield Batch(rows, states, inputs.mask & ~failed[:, None], inputs.second & ~failed[:, None])
+            yield EncodedBatch(rows, states, inputs.mask & ~failed[:, None], inputs.second & ~failed[:, None])
         if failures:
             messages.warn(
                 f"the encoder's states are not finite for {failures} of {len(items)} rows, which count as "
@@ -130,11 +142,11 @@ class Encoder:
     def write(self, folder: Path) -> None:
         """Makes `folder`, for `load` or transformers to read. A lowered `max_tokens` is not stored."""
         folder.mkdir()
-        self.layout.write(folder, self.network, self.params)
+        self.architecture.write(folder, self.network, self.params)
         self.reader.write(folder)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _states(network: Network, layers: tuple[int, ...], params: Any, inputs: Inputs) -> jax.Array:
+def _states(network: Transformer, layers: tuple[int, ...], params: Any, inputs: Inputs) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return network.states(params, inputs, layers)

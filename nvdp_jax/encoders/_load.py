@@ -1,18 +1,14 @@
 """From the name of a checkpoint to an `Encoder`."""
 
 from pathlib import Path
+from typing import Any
 
 from _dp_io import checkpoints, checks, files, hub
-from nvdp_jax.encoders._checkpoint import CONFIG
-from nvdp_jax.encoders._encoder import Encoder, Reader
-from nvdp_jax.encoders._speech import clip_reader
-from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
-from nvdp_jax.encoders._speech.wav2vec2_checkpoint import WAV2VEC2
-from nvdp_jax.encoders._text import tokenizer_files, tokenizing
-from nvdp_jax.encoders._text.bert import Bert
-from nvdp_jax.encoders._text.bert_checkpoint import BERT, ROBERTA
-
-_LAYOUTS = (BERT, ROBERTA, WAV2VEC2)
+from _dp_io.checkpoints import CONFIG
+from nvdp_jax.encoders._architecture import Architecture
+from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax.encoders._inputs import ReaderOptions
+from nvdp_jax.encoders._registry import ARCHITECTURES
 
 
 def load(
@@ -33,28 +29,27 @@ def load(
     """
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens)
-    stored = files.read_json(hub.locate(id_or_dir, [CONFIG]) / CONFIG)
-    kind = stored.get("model_type")
-    if (layout := next((layout for layout in _LAYOUTS if layout.model_type == kind), None)) is None:
-        supported = ", ".join(repr(layout.model_type) for layout in _LAYOUTS)
-        raise ValueError(f"encoder '{id_or_dir}' has model type {kind!r}; only {supported} are supported")
-    network = layout.read_network(stored, name=str(id_or_dir))
+    architecture, config = identify(id_or_dir)
+    network = architecture.read_network(config, name=str(id_or_dir))
+    options = ReaderOptions(
+        checkpoint=id_or_dir,
+        config=config,
+        max_tokens=max_tokens,
+        default_at_most=default_at_most,
+        trained=trained,
+    )
+    reader = architecture.reader(network, options)
     # The weights come last, so that a refusal does not wait for their download.
-    reader: Reader
-    if isinstance(network, Wav2Vec2):
-        reader = clip_reader.ClipReader(
-            hub.locate(id_or_dir, clip_reader.FILES),
-            network,
-            max_tokens=max_tokens or default_at_most,
-        )
-    else:
-        assert isinstance(network, Bert)
-        folder = hub.locate(id_or_dir, tokenizer_files.FILES)
-        source = (
-            tokenizer_files.read_saved(folder) if trained else tokenizer_files.read_checkpoint(folder, stored)
-        )
-        default = min(filter(None, (source.usual_length, default_at_most)), default=None)
-        reader = tokenizing.Tokenizer(source, network, max_tokens=max_tokens or default)
-    params = layout.read_params(hub.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
-    audio = isinstance(network, Wav2Vec2)
-    return Encoder(audio=audio, network=network, params=params, reader=reader, layout=layout)
+    params = architecture.read_params(hub.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
+    return Encoder(architecture=architecture, network=network, params=params, reader=reader)
+
+
+def identify(id_or_dir: str | Path) -> tuple[Architecture, dict[str, Any]]:
+    """A checkpoint's architecture and its `config.json`. It downloads nothing else."""
+    config = files.read_json(hub.locate(id_or_dir, [CONFIG]) / CONFIG)
+    kind = config.get("model_type")
+    for architecture in ARCHITECTURES:
+        if architecture.model_type == kind:
+            return architecture, config
+    supported = ", ".join(repr(architecture.model_type) for architecture in ARCHITECTURES)
+    raise ValueError(f"encoder '{id_or_dir}' has model type {kind!r}; only {supported} are supported")

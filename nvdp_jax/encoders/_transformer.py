@@ -10,13 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from _dp_nn import tensor_map
 from _dp_nn.layers import LayerNorm, attention, gelu
 from nvdp_jax.encoders._inputs import Inputs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Network:
-    """An architecture and its sizes, under their names in a Hugging Face `config.json`."""
+class Transformer:
+    """The base class of an encoder's network. Its fields are named as in a Hugging Face `config.json`.
+
+    A subclass adds the layers before the first block, in `embed` and `embedding_shapes`.
+    """
 
     hidden_size: int
     num_hidden_layers: int
@@ -37,6 +41,20 @@ class Network:
         """The first block's input, [B, T, H]."""
         raise NotImplementedError
 
+    def embedding_shapes(self) -> dict[str, Any]:
+        """The shapes of the parameters that `embed` reads, under their keys in `params`."""
+        raise NotImplementedError
+
+    def param_shapes(self) -> dict[str, Any]:
+        """The whole parameter tree, with a `jax.ShapeDtypeStruct` for each array."""
+        x = jax.ShapeDtypeStruct((1, 1, self.hidden_size), np.float32)
+        block = tensor_map.param_shapes(Block(self), x, np.ones((1, 1), bool))
+        blocks = jax.tree.map(lambda leaf: leaf.update(shape=(self.num_hidden_layers, *leaf.shape)), block)
+        shapes = {**self.embedding_shapes(), "blocks": blocks}
+        if self.pre_norm:
+            shapes["final_norm"] = block["mlp_norm"]
+        return shapes
+
     def states(self, params: Any, inputs: Inputs, layers: tuple[int, ...]) -> jax.Array:
         """The mean of the states of `layers`, [B, T, H], and zero at padding.
 
@@ -46,7 +64,7 @@ class Network:
         """
         chex.assert_rank(inputs.mask, 2)
         blocks = self.up_to(params, layers)["blocks"]
-        shares = (np.bincount(layers) / len(layers)).astype(np.float32)
+        shares = (np.bincount(layers) / len(layers)).astype(np.float32)  # each layer's weight in the mean
 
         # Keeping only the dense layers' outputs for the backward pass costs little to recompute.
         policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
@@ -70,7 +88,7 @@ class Network:
 
 
 class Block(nn.Module):
-    network: Network
+    network: Transformer
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Image classifiers in Flax, and their checkpoints."""
+"""Image classifiers in Flax, and their checkpoints. `_registry.py` says how to add one."""

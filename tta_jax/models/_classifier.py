@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,21 +12,27 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import checkpoints, files, hub, privacy_record
-from tta_jax.models import _hugging_face, _image_processors, _layout, _precision, _timm
-from tta_jax.models._layout import Blueprint
+from _dp_nn import tensor_map
+from tta_jax.models import _image_processors, _precision, _registry
+from tta_jax.models._architecture import Blueprint
 
 PyTree = Any
 
 _SETTINGS = (checkpoints.CONFIG, *_image_processors.FILES)
-_MOST = {"depth": 1000, "depths": 1000, "num_hidden_layers": 1000, "num_classes": 10**6, "num_labels": 10**6}
+# A damaged config.json must not make us build an enormous model.
+_MAX = {"depth": 1000, "depths": 1000, "num_hidden_layers": 1000, "num_classes": 10**6, "num_labels": 10**6}
 
 
 class Classifier:
-    """A model from `load_classifier`.
+    """A pretrained image classifier, with the preprocessing that it was trained with.
+
+    Get one from `load_classifier`. `apply` and `params` are what the adapters take, and `save` writes
+    adapted parameters as a checkpoint that transformers or timm can load.
 
     Attributes:
         params: The checkpoint's parameters, as a float32 pytree.
-        labels: The class names, in the order of the logits. A single logit for "x" gives ("not x", "x").
+        labels: The class names, in the order of the logits. A model with a single logit for "x" has the
+            labels ("not x", "x").
         input_shape: (height, width, channels) of one preprocessed image.
     """
 
@@ -35,43 +42,55 @@ class Classifier:
             name: (folder / name).read_bytes() for name in _SETTINGS if (folder / name).exists()
         }
         tensors, self._metadata = checkpoints.read_weights(folder)
-        self._layout = _layout.closest(blueprint.layouts, tensors)
-        self._types = {name: tensor.dtype for name, tensor in tensors.items()}
+        self._tensor_map = max(blueprint.tensor_maps, key=lambda candidate: candidate.count_found(tensors))
+        self._dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         self.labels = blueprint.labels
         if len(self.labels) == 1:  # one logit decides between its label and the opposite
             self.labels = (f"not {self.labels[0]}", *self.labels)
         self.input_shape = (*blueprint.preprocessing.shape, blueprint.preprocessing.channels)
         images = jax.ShapeDtypeStruct((1, *self.input_shape), np.float32)
-        expected = jax.eval_shape(blueprint.module.init, jax.random.key(0), images)["params"]
-        self.params = _layout.to_params(tensors, self._layout, expected)
-        # A left-over tensor means a variant that we would compute wrongly; ViT's pooler alone is unread.
-        if unknown := [name for name in tensors if not name.startswith("vit.pooler.")]:
-            raise ValueError(f"the tensor {unknown[0]} belongs to a variant that is not supported")
-        self._unused = tensors
+        self.params = self._tensor_map.load(tensors, tensor_map.param_shapes(blueprint.module, images))
+        self._unused = tensors  # what `load` left, which `save` writes back unchanged
 
     def apply(self, params: PyTree, images: jax.Array | np.ndarray) -> jax.Array:
-        """Logits [B, K] for preprocessed images [B, height, width, channels]."""
+        """The logits [B, K] of preprocessed images [B, height, width, channels].
+
+        It is a pure function of `params` and `images`, so it works under `jax.jit` and `jax.grad`.
+        """
         with _precision.products_for(params):
             return cast(jax.Array, self._blueprint.module.apply({"params": params}, images))
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """One image, prepared as the checkpoint prescribes, as float32[height, width, channels].
 
-        Pass it as `Image.open` returned it: a copy or a conversion has lost a TIFF's depth and polarity.
+        Pass the image as `Image.open` returned it. A copy or a conversion has lost the tags that give a
+        TIFF's bit depth and say whether zero is black or white.
         """
         return self._blueprint.preprocessing(image)
 
     def save(self, params: PyTree, directory: str | Path) -> None:
-        """Writes a checkpoint with the source's layout into a new or empty folder."""
+        """Writes `params` into a new or empty folder, as a checkpoint in the format of the original.
+
+        Each tensor keeps its original type, unless that would round an adapted value.
+        """
         with files.staged(Path(directory), may_be_empty_folder=True) as draft:
             draft.mkdir()
-            tensors = self._unused | _layout.to_tensors(params, self._layout, self._types)
+            tensors = dict(self._unused)
+            for name, tensor in self._tensor_map.dump(params).items():
+                tensors[name] = _cast_if_exact(tensor, self._dtypes[name])
             checkpoints.write_tensors(draft / checkpoints.WEIGHTS, tensors, self._metadata)
             for name, content in self._settings.items():
                 (draft / name).write_bytes(content)
             config = json.loads(self._settings[checkpoints.CONFIG])
             if changes := _dtype_changes(config, tensors):
                 files.write_json(draft / checkpoints.CONFIG, config | changes)
+
+
+def _cast_if_exact(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if tensor.dtype == dtype:
+        return tensor
+    converted = tensor.astype(dtype)
+    return converted if np.array_equal(converted, tensor) else tensor
 
 
 def _dtype_changes(config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> dict[str, str]:
@@ -92,31 +111,26 @@ def load_classifier(id_or_dir: str | Path) -> Classifier:
     Raises ValueError or OSError, naming the cause, for a missing, damaged or unsupported checkpoint.
     """
     folder = hub.locate(id_or_dir, _SETTINGS)
-    with _naming(id_or_dir):
+    with _errors_naming(id_or_dir):
         blueprint = _read_blueprint(folder)
-    # Weights are never cached without their privacy record, which an offline adaptation must find.
+    # The privacy record is downloaded with the weights, so that a later run without a network finds it.
     folder = hub.locate(id_or_dir, [*_SETTINGS, *checkpoints.WEIGHT_FILES, privacy_record.FILE_NAME])
-    with _naming(id_or_dir):
+    with _errors_naming(id_or_dir):
         return Classifier(blueprint, folder)
 
 
 def _read_blueprint(folder: Path) -> Blueprint:
     config = files.read_json(folder / checkpoints.CONFIG)
     for name, value in (config | dict(config.get("model_args") or {})).items():
-        if name in _MOST and np.sum(value) > _MOST[name]:
-            raise ValueError(f"its {name} is over the limit of {_MOST[name]:,}")
-    if "pretrained_cfg" in config:
-        blueprint = _timm.blueprint(config)
-    elif (architecture := config.get("model_type")) in _hugging_face.ARCHITECTURES:
-        blueprint = _hugging_face.ARCHITECTURES[architecture](config, folder)
-    else:
-        raise ValueError(f"the architecture '{architecture}' is not supported; use a ViT or a ConvNeXt")
-    _require_one_class_an_image(config.get("problem_type"), len(blueprint.labels))
+        if name in _MAX and np.sum(value) > _MAX[name]:
+            raise ValueError(f"its {name} is over the limit of {_MAX[name]:,}")
+    blueprint = _registry.blueprint(config, folder)
+    _require_single_label(config.get("problem_type"), len(blueprint.labels))
     return blueprint
 
 
-def _require_one_class_an_image(problem: str | None, outputs: int) -> None:
-    """Our scores and objectives take a softmax over the outputs, or the sigmoid of a lone one."""
+def _require_single_label(problem: str | None, outputs: int) -> None:
+    """Our scores and losses take a softmax over the outputs, or the sigmoid of a single output."""
     if outputs == 0:
         raise ValueError("it has no classification head")
     lone_sigmoid = problem == "multi_label_classification" and outputs == 1
@@ -128,10 +142,21 @@ def _require_one_class_an_image(problem: str | None, outputs: int) -> None:
 
 
 @contextlib.contextmanager
-def _naming(model: str | Path) -> Iterator[None]:
+def _errors_naming(model: str | Path) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
         raise ValueError(f"cannot load the model {model}: its configuration lacks {error}") from error
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load the model {model}: {error}") from error
+
+
+def early_norms(params: Mapping[str, Any]) -> Callable[[tuple[str, ...]], bool]:
+    """Selects the norms that SAR and DeYO adapt: not the final one, nor the last quarter of blocks."""
+
+    def position(block: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", block)]
+
+    blocks = sorted((name for name in params if "block_" in name), key=position)
+    frozen = {"final_norm", *blocks[len(blocks) - len(blocks) // 4 :]}
+    return lambda path: path[0] not in frozen and len(path) > 1 and path[-2].endswith("norm")

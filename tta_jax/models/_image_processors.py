@@ -68,8 +68,8 @@ def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None
     settings = {**_COMMON, **_CLASSES[kind], **stored}
     resize, crops = _resize_and_crops(kind, settings)
     if resize is None and not crops:
-        resize = shape  # this changes only images that such a model would reject
-    output = crops[-1] if crops else resize or pair(_size(settings, "size"))
+        resize = shape  # the model would reject any other size, so no usable image changes
+    output = crops[-1] if crops else (resize or pair(_size(settings, "size")))
     if not isinstance(output, tuple):
         raise ValueError(
             f"its {kind} processor keeps each image's proportions, but all inputs must have one size; "

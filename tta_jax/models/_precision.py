@@ -15,7 +15,7 @@ PyTree = Any
 
 NAMES = ("auto", "float32", "bfloat16")
 _LEAST_PARAMETERS = 5_000_000  # in a smaller model the conversions cost what the products save
-_NARROWED = {"qkv", "attention_out", "mlp_in", "mlp_out"}
+_BFLOAT16_LAYERS = {"qkv", "attention_out", "mlp_in", "mlp_out"}
 
 
 def check(precision: str) -> None:
@@ -24,9 +24,9 @@ def check(precision: str) -> None:
 
 
 def cast(params: PyTree, precision: str) -> PyTree:
-    """`params` with the blocks' matrices in that type, which the layers then compute in.
+    """`params` with the kernels of the blocks' dense layers in that type, which those layers then compute in.
 
-    Rounded matrices get no gradient. An adapted model is saved from the unrounded `params`.
+    Kernels in bfloat16 get no gradient. An adapted model is saved from the unrounded `params`.
     """
     check(precision)
     if precision == "auto":
@@ -37,7 +37,7 @@ def cast(params: PyTree, precision: str) -> PyTree:
         return params
     flat = traverse_util.flatten_dict(params)
     for *layer, name in list(flat):
-        if name == "kernel" and layer[-1] in _NARROWED:
+        if name == "kernel" and layer[-1] in _BFLOAT16_LAYERS:
             kernel = flat[*layer, name] = flat[*layer, name].astype(jnp.bfloat16)
             flat[*layer, "transposed"] = kernel.T
     return traverse_util.unflatten_dict(flat)
@@ -60,6 +60,5 @@ def runs_bfloat16() -> bool:
     if device.platform == "cpu":
         listing = Path("/proc/cpuinfo")
         return listing.exists() and bool(re.search(rb"\b(avx512|amx)_bf16\b", listing.read_bytes()))
-    return device.platform == "tpu" or bool(
-        re.fullmatch(r"([89]|\d\d)\.\d+", getattr(device, "compute_capability", ""))
-    )
+    capability = getattr(device, "compute_capability", "")  # NVIDIA's GPUs have them from 8.0 on
+    return device.platform == "tpu" or bool(re.fullmatch(r"([89]|\d\d)\.\d+", capability))

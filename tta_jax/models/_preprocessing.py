@@ -41,7 +41,7 @@ class Preprocessing:
         sizes = [pair(size) for size in (self.shape, self.resize, self.first_crop) if size is not None]
         if not all(0 < side <= _MAX_SIDE for size in sizes for side in size):
             raise ValueError(f"its preprocessing's sizes must be from 1 to {_MAX_SIDE} pixels")
-        Image.Resampling(self.resample)
+        Image.Resampling(self.resample)  # raises ValueError for a filter that Pillow does not have
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """One image as float32[height, width, channels]. It never depends on other images."""
@@ -68,9 +68,11 @@ class Preprocessing:
         return self.resize * height // short, self.resize * width // short
 
     def _margin(self, excess: int) -> int:
+        """Where a centred crop starts, along a side that is `excess` pixels too long."""
         if not self.round_margins:
             return excess // 2
-        return round(excess / 2) if excess > 0 else -(-excess // 2)  # its padding's odd pixel comes last
+        # A negative excess is padding, whose odd pixel torchvision puts at the right or the bottom.
+        return round(excess / 2) if excess > 0 else -(-excess // 2)
 
 
 def check_size(height: int, width: int) -> None:

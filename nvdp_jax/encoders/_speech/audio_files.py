@@ -16,7 +16,8 @@ LOWEST_RATE, HIGHEST_RATE = 1_000, 768_000
 _MOST_CHANNELS = 8
 _LOUDEST = 1e12  # full scale is 1; sums of squares must fit float32
 _WAV_HEADER_BYTES, _MOST_SAMPLE_BYTES = 2**16, 8
-_CANCELLED = 0.1  # the power of the channels' sum, as a share of what unrelated channels would give
+# Channels cancel if the power of their sum is below this share of what unrelated channels would give.
+_CANCELLED = 0.1
 
 
 class Sound(NamedTuple):
@@ -52,12 +53,12 @@ def read(path: Path, *, rate: int, samples: int) -> Sound:
 
 
 def _decode(source: str | bytes | io.BytesIO, rate: int, samples: int) -> tuple[np.ndarray, int]:
-    """The channels [T, C] for as long as `samples` last at `rate`, and their own rate."""
+    """The first `samples / rate` seconds as [T, channels], and the file's own sampling rate."""
     import soundfile
 
     class Stream(soundfile.SoundFile):
         def seekable(self) -> bool:
-            """Or soundfile seeks after reading, which fails in a FLAC file that does not state its length."""
+            """Stops soundfile seeking after a read, which fails in a FLAC file of unstated length."""
             return False
 
     with Stream(source) as file:
@@ -72,7 +73,7 @@ def _decode(source: str | bytes | io.BytesIO, rate: int, samples: int) -> tuple[
 def _unfinished_wav(path: Path, frames: int) -> io.BytesIO | None:
     """The start of a WAV file whose writer, such as a pipe, never went back to fill in the length.
 
-    libsndfile reads such a file to its end only if its first size is 8, as its own unfinished files have.
+    libsndfile reads such a file to its end only if the RIFF size field is 8, as in its own unfinished files.
     """
     with path.open("rb") as file:
         if file.read(8)[:4] != b"RIFF":

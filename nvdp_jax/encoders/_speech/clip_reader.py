@@ -1,4 +1,4 @@
-"""Paths of clips to the padded waveforms that Wav2Vec2 reads."""
+"""Turning the paths of clips into the padded waveforms that Wav2Vec2 reads."""
 
 import dataclasses
 import hashlib
@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from _dp_io import files, messages
-from nvdp_jax.encoders._inputs import Inputs, Item
+from _dp_io import files, hub, messages
+from nvdp_jax.encoders._inputs import Inputs, Item, ReaderOptions
 from nvdp_jax.encoders._speech import audio_files
 from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
 
-_PREPROCESSOR, _PROCESSOR = FILES = ("preprocessor_config.json", "processor_config.json")
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _MOST_FRAMES = 1000  # 20 s; the network has no limit, but attention's cost grows with the square
-_PATH_SHOWN = 500  # characters; a cell can hold anything
+_PATH_SHOWN = 500  # characters in a warning, since a cell can be of any length
 _VARIANCE_FLOOR = 1e-7  # as in transformers
 
 
@@ -27,9 +27,12 @@ class Clip(Item):
 
 
 class ClipReader:
-    def __init__(self, folder: Path, network: Wav2Vec2, *, max_tokens: int | None) -> None:
+    """The `Reader` for speech."""
+
+    def __init__(self, network: Wav2Vec2, options: ReaderOptions) -> None:
+        folder = hub.locate(options.checkpoint, (_PREPROCESSOR, _PROCESSOR))
         audio_files.require_extra()
-        self.max_tokens = min(max_tokens or _MOST_FRAMES, _MOST_FRAMES)
+        self.max_tokens = min(options.max_tokens or options.default_at_most or _MOST_FRAMES, _MOST_FRAMES)
         self._network = network
         stored = _read_settings(folder)
         self._rate, self._normalise = stored.get("sampling_rate", 16_000), stored.get("do_normalize", True)

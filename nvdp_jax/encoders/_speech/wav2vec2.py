@@ -7,16 +7,18 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from _dp_nn import tensor_map
 from _dp_nn.layers import LayerNorm, gelu
 from nvdp_jax.encoders._inputs import Inputs
-from nvdp_jax.encoders._transformer import Network
+from nvdp_jax.encoders._transformer import Transformer
 
 _FEATURE_NORM_EPSILON = 1e-5  # PyTorch's default, which the feature extractor keeps whatever the config says
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Wav2Vec2(Network):
+class Wav2Vec2(Transformer):
     conv_dim: tuple[int, ...]
     conv_kernel: tuple[int, ...]
     conv_stride: tuple[int, ...]
@@ -62,6 +64,14 @@ class Wav2Vec2(Network):
         )
         return Embedding(self).apply({"params": params["embedding"]}, features, inputs.mask)
 
+    def embedding_shapes(self) -> dict[str, Any]:
+        waveform = jax.ShapeDtypeStruct((self.most_samples(1),), jnp.float32)
+        features = jax.ShapeDtypeStruct((1, 1, self.conv_dim[-1]), jnp.float32)
+        return {
+            "features": tensor_map.param_shapes(Features(self), waveform, 0),
+            "embedding": tensor_map.param_shapes(Embedding(self), features, np.ones((1, 1), bool)),
+        }
+
 
 def _convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """An unpadded convolution of x[..., T, I] with kernel[K, I, O], as one matrix product.
@@ -87,7 +97,7 @@ class Convolution(nn.Module):
 
 
 class ChannelNorm(nn.Module):
-    """GroupNorm with one channel a group, over the first `valid` steps of x[T, C]."""
+    """GroupNorm with one channel in each group, over the first `valid` steps of x[T, C]."""
 
     @nn.compact
     def __call__(self, x: jax.Array, valid: jax.Array) -> jax.Array:
@@ -120,7 +130,7 @@ class Features(nn.Module):
 
 
 class Positions(nn.Module):
-    """A wide grouped convolution over time, whose kernel is stored as a direction and a length a tap."""
+    """A wide grouped convolution over time, with weight normalisation: each tap has a length of its own."""
 
     taps: int
     groups: int
@@ -152,7 +162,8 @@ class Embedding(nn.Module):
         network = self.network
         x = LayerNorm(network.layer_norm_eps, name="feature_norm")(features)
         x = nn.Dense(network.hidden_size, name="projection")(x)
-        x = jnp.where(mask[..., None], x, 0)  # what the convolution finds past the end of an unpadded clip
+        # The convolution must read zeros past a clip's end, as it does when the clip is not padded.
+        x = jnp.where(mask[..., None], x, 0)
         taps, groups = network.num_conv_pos_embeddings, network.num_conv_pos_embedding_groups
         x = x + Positions(taps, groups, name="positions")(x)
         return x if network.pre_norm else LayerNorm(network.layer_norm_eps, name="norm")(x)

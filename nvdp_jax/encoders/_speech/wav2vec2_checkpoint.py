@@ -1,8 +1,8 @@
-"""Where Hugging Face checkpoints keep the parameters of `Wav2Vec2`."""
+"""How Hugging Face checkpoints store `Wav2Vec2`."""
 
-from collections.abc import Iterator
-
-from nvdp_jax.encoders._checkpoint import Layout, Tensor, blocks, linear, norm
+from _dp_nn.tensor_map import Entries, Entry, conv1d, dense, norm
+from nvdp_jax.encoders._architecture import Architecture, block_entries
+from nvdp_jax.encoders._speech.clip_reader import ClipReader
 from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
 
 _BLOCK = {
@@ -17,38 +17,37 @@ _BLOCK = {
 }
 
 
-def _tensors(network: Wav2Vec2) -> Iterator[Tensor]:
-    channels = (1, *network.conv_dim)
-    for index, kernel in enumerate(network.conv_kernel):
-        layer, shape = (
-            f"feature_extractor.conv_layers.{index}",
-            (channels[index + 1], channels[index], kernel),
-        )
-        yield from linear(f"{layer}.conv", f"features/conv_{index}", shape, bias=network.conv_bias)
-        if index == 0 or network.feat_extract_norm == "layer":
-            yield from norm(f"{layer}.layer_norm", f"features/norm_{index}", shape[0])
-
-    width, taps = network.hidden_size, network.num_conv_pos_embeddings
-    yield from norm("feature_projection.layer_norm", "embedding/feature_norm", channels[-1])
-    yield from linear("feature_projection.projection", "embedding/projection", (width, channels[-1]))
-    theirs, ours = "encoder.pos_conv_embed.conv", "embedding/positions"
-    group = width // network.num_conv_pos_embedding_groups
-    yield Tensor(f"{theirs}.parametrizations.weight.original0", f"{ours}/length", (1, 1, taps))
-    yield Tensor(f"{theirs}.parametrizations.weight.original1", f"{ours}/direction", (width, group, taps))
-    yield Tensor(f"{theirs}.bias", f"{ours}/bias", (width,))
-    yield from norm("encoder.layer_norm", "final_norm" if network.pre_norm else "embedding/norm", width)
-    yield from blocks(network, "encoder.layers", _BLOCK)
+def _entries(network: Wav2Vec2) -> Entries:
+    positions = "encoder.pos_conv_embed.conv"
+    weight_norm = f"{positions}.parametrizations.weight"
+    entries = {
+        **norm("embedding/feature_norm", "feature_projection.layer_norm"),
+        **dense("embedding/projection", "feature_projection.projection"),
+        "embedding/positions/length": Entry((f"{weight_norm}.original0",), axes=(2, 1, 0)),
+        "embedding/positions/direction": Entry((f"{weight_norm}.original1",), axes=(2, 1, 0)),
+        "embedding/positions/bias": Entry((f"{positions}.bias",)),
+        **norm("final_norm" if network.pre_norm else "embedding/norm", "encoder.layer_norm"),
+        **block_entries("encoder.layers", _BLOCK),
+    }
+    for index in range(len(network.conv_dim)):
+        layer = f"feature_extractor.conv_layers.{index}"
+        entries |= conv1d(f"features/conv_{index}", f"{layer}.conv")
+        entries |= norm(f"features/norm_{index}", f"{layer}.layer_norm")
+    return entries
 
 
-WAV2VEC2 = Layout(
+WAV2VEC2 = Architecture(
     model_type="wav2vec2",
+    audio=True,
     network=Wav2Vec2,
-    tensors=_tensors,
-    implemented={
+    entries=_entries,
+    reader=ClipReader,
+    required_settings={
         "hidden_act": "gelu",
         "feat_extract_activation": "gelu",
         "add_adapter": False,
         "adapter_attn_dim": None,
     },
-    written={"mask_time_prob": 0.0},  # or transformers looks for the vector that masks frames in training
+    # Otherwise transformers looks for the vector that masks frames in training, which a copy does not have.
+    extra_settings={"mask_time_prob": 0.0},
 )

@@ -8,13 +8,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from _dp_nn import tensor_map
 from _dp_nn.layers import LayerNorm
 from nvdp_jax.encoders._inputs import Inputs
-from nvdp_jax.encoders._transformer import Network
+from nvdp_jax.encoders._transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Bert(Network):
+class Bert(Transformer):
     vocab_size: int
     max_position_embeddings: int
     type_vocab_size: int = 2
@@ -29,10 +30,14 @@ class Bert(Network):
     def embed(self, params: Any, inputs: Inputs) -> Any:
         return Embedding(self).apply({"params": params["embedding"]}, inputs.ids, inputs.types)
 
+    def embedding_shapes(self) -> dict[str, Any]:
+        ids = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        return {"embedding": tensor_map.param_shapes(Embedding(self), ids, ids)}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Roberta(Bert):
-    """BERT, with positions that count on from the padding token's id and pass over that token."""
+    """BERT, with positions that start after the padding token's id. Padding tokens are not counted."""
 
     pad_token_id: int = 1
 

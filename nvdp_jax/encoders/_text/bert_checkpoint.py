@@ -1,9 +1,10 @@
-"""Where Hugging Face checkpoints keep the parameters of `Bert` and `Roberta`."""
+"""How Hugging Face checkpoints store `Bert` and `Roberta`."""
 
 import dataclasses
-from collections.abc import Iterator
 
-from nvdp_jax.encoders._checkpoint import Layout, Tensor, blocks, norm
+from _dp_nn.tensor_map import Entries, Entry, norm
+from nvdp_jax.encoders._architecture import Architecture, block_entries
+from nvdp_jax.encoders._text import tokenizing
 from nvdp_jax.encoders._text.bert import Bert, Roberta
 
 _BLOCK = {
@@ -18,22 +19,22 @@ _BLOCK = {
 }
 
 
-def _tensors(network: Bert) -> Iterator[Tensor]:
-    width = network.hidden_size
-    for theirs, ours, rows in (
-        ("word", "words", network.vocab_size),
-        ("token_type", "types", network.type_vocab_size),
-        ("position", "positions", network.max_position_embeddings),
-    ):
-        yield Tensor(f"embeddings.{theirs}_embeddings.weight", f"embedding/{ours}/embedding", (rows, width))
-    yield from norm("embeddings.LayerNorm", "embedding/norm", width)
-    yield from blocks(network, "encoder.layer", _BLOCK)
+def _entries(network: Bert) -> Entries:
+    return {
+        "embedding/words/embedding": Entry(("embeddings.word_embeddings.weight",)),
+        "embedding/types/embedding": Entry(("embeddings.token_type_embeddings.weight",)),
+        "embedding/positions/embedding": Entry(("embeddings.position_embeddings.weight",)),
+        **norm("embedding/norm", "embeddings.LayerNorm"),
+        **block_entries("encoder.layer", _BLOCK),
+    }
 
 
-BERT = Layout(
+BERT = Architecture(
     model_type="bert",
+    audio=False,
     network=Bert,
-    tensors=_tensors,
-    implemented={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
+    entries=_entries,
+    reader=tokenizing.load,
+    required_settings={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
 )
 ROBERTA = dataclasses.replace(BERT, model_type="roberta", network=Roberta)

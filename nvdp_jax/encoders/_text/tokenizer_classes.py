@@ -10,17 +10,26 @@ class TokenizerClass(NamedTuple):
     names: tuple[str, ...]  # each is followed by "Tokenizer" in a checkpoint
     algorithm: str
     special_tokens: Json  # unless the settings name others
-    steps: Callable[[Json, Json, Mapping[str, int]], Json]  # of the stored pipeline, the settings and the ids
+    # Given the stored pipeline, the settings and the tokens' ids, it gives the steps that the class replaces.
+    steps: Callable[[Json, Json, Mapping[str, int]], Json]
 
 
 def find(name: str, model: Json) -> TokenizerClass | None:
     """The class called `name`, if it is known here and `model` is of its algorithm."""
-    # Older files do not name their algorithm.
-    implied = "BPE" if "merges" in model else "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
+    algorithm = _algorithm(model)
     for kind in _CLASSES:
-        if name.removesuffix("Tokenizer") in kind.names and kind.algorithm == model.get("type", implied):
+        if name.removesuffix("Tokenizer") in kind.names and kind.algorithm == algorithm:
             return kind
     return None
+
+
+def _algorithm(model: Json) -> Any:
+    """Older files do not name their algorithm, but their fields show it."""
+    if "type" in model:
+        return model["type"]
+    if "merges" in model:
+        return "BPE"
+    return "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
 
 
 def content(token: str | Json) -> str:
@@ -63,7 +72,7 @@ def _roberta(stored: Json, settings: Json, ids: Mapping[str, int]) -> Json:
 
 
 def _xlm_roberta(stored: Json, settings: Json, ids: Mapping[str, int]) -> Json:
-    """Multilingual checkpoints of the type `bert` use it."""
+    """XLM-RoBERTa's tokenizer, which multilingual checkpoints of the type `bert` use."""
     normalizer = stored.get("normalizer") or {}
     character_maps = (
         step for step in normalizer.get("normalizers", [normalizer]) if "precompiled_charsmap" in step

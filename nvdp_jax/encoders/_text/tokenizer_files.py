@@ -16,10 +16,8 @@ _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _WORD_PIECES, _BPE_VOCABULARY, _MERGES = "vocab.txt", "vocab.json", "merges.txt"
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "sentence_roberta_config.json")
-FILES = (
-    *(_TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _ADDED_TOKENS),
-    *(_WORD_PIECES, _BPE_VOCABULARY, _MERGES, *_SENTENCE_SETTINGS),
-)
+_OLD_VOCABULARIES = (_WORD_PIECES, _BPE_VOCABULARY, _MERGES)
+FILES = (_TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _ADDED_TOKENS, *_OLD_VOCABULARIES, *_SENTENCE_SETTINGS)
 _GENERIC = "PreTrainedTokenizer"  # the class that uses tokenizer.json as it stands
 _GENERIC_NAMES = (_GENERIC, "TokenizersBackend")
 
@@ -29,7 +27,7 @@ class TokenizerFiles:
     folder: Path
     pipeline: Json  # in the format of tokenizer.json; it alone decides the ids
     settings: Json  # what transformers needs to build the same tokenizer, and nothing that holds a path
-    usual_length: int | None = None
+    usual_length: int | None = None  # the most tokens that the checkpoint says it takes
 
     @property
     def cuts_left(self) -> bool:
@@ -66,7 +64,8 @@ def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
         if sentence.get("do_lower_case"):
             steps = [{"type": "Lowercase"}, *filter(None, [pipeline.get("normalizer")])]
             pipeline["normalizer"] = {"type": "Sequence", "normalizers": steps}
-            settings["tokenizer_class"] = f"{_GENERIC}Fast"  # any other would drop that step from our copy
+            # When transformers loads our copy, any other class would rebuild it without that step.
+            settings["tokenizer_class"] = f"{_GENERIC}Fast"
         length = settings.get("model_max_length", settings.get("max_len"))
         return TokenizerFiles(
             folder=folder,
@@ -77,7 +76,7 @@ def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
 
 
 def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json, vocab_size: int) -> Json:
-    """The pipeline that the class `name` makes of the `stored` one."""
+    """The pipeline that the class `name` makes of the `stored` one. `earlier` is added_tokens.json."""
     kind = tokenizer_classes.find(name, stored["model"])
     if kind is None and not (folder / _TOKENIZER).is_file():
         raise ValueError(f"a {name} needs a {_TOKENIZER}")
@@ -92,7 +91,9 @@ def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json,
         listed = {
             index: {"content": text, "special": text in special} for text, index in earlier.items()
         } | own
-    tokens = [*(() if kind else own.values()), *(listed[index] for index in sorted(listed))]
+    tokens = [listed[index] for index in sorted(listed)]
+    if kind is None:  # the generic class keeps those of tokenizer.json as well
+        tokens = [*own.values(), *tokens]
     vocabulary = _vocabulary(stored["model"])
     added = _added_tokens(tokens, _special_tokens(settings), vocabulary)
     ids = vocabulary | {token["content"]: token["id"] for token in added}

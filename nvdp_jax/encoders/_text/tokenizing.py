@@ -1,4 +1,4 @@
-"""Text to token ids, without the padding and the length that tokenizer.json may store."""
+"""Turning text into token ids. The padding and the length that tokenizer.json may store are ignored."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from nvdp_jax.encoders._inputs import Inputs, Item
+from _dp_io import hub
+from nvdp_jax.encoders._inputs import Inputs, Item, ReaderOptions
+from nvdp_jax.encoders._text import tokenizer_files
 from nvdp_jax.encoders._text.bert import Bert
 from nvdp_jax.encoders._text.tokenizer_files import TokenizerFiles
 
@@ -21,10 +23,12 @@ _CHARACTERS_PER_TOKEN = 100  # far above real text; it bounds the work that one 
 class Tokens(Item):
     ids: np.ndarray
     types: np.ndarray
-    second_from: int
+    second_from: int  # the index at which a pair's second text starts; for a single text, its length
 
 
 class Tokenizer:
+    """The `Reader` for text."""
+
     def __init__(self, source: TokenizerFiles, network: Bert, *, max_tokens: int | None) -> None:
         self.max_tokens = limit = min(max_tokens or network.max_tokens, network.max_tokens)
         self._source, self._last_type = source, network.type_vocab_size - 1
@@ -78,12 +82,10 @@ class Tokenizer:
         """The index after the separator that closes the first text. RoBERTa's segment ids do not tell."""
         if self._source.cuts_left:  # the texts keep their ends, so the second is matched backwards
             alone = self._whole.encode_batch([texts[1]])[0].ids
-            backwards = zip(reversed(alone), reversed(pair), strict=False)
-            shared = next((index for index, (a, b) in enumerate(backwards) if a != b), len(alone))
+            shared = _first_difference(alone[::-1], pair[::-1], default=len(alone))
             return len(pair) - shared - self._opening_second
         alone = self._whole.encode_batch([texts[0]])[0].ids
-        parted = (index for index, (a, b) in enumerate(zip(alone, pair, strict=False)) if a != b)
-        return next(parted, len(alone) - 1) + 1
+        return _first_difference(alone, pair, default=len(alone) - 1) + 1
 
     def collate(self, items: Sequence[Tokens], mask: np.ndarray) -> Inputs:
         second, ids, types = np.zeros_like(mask), np.zeros_like(mask, np.int32), np.zeros_like(mask, np.int32)
@@ -94,3 +96,17 @@ class Tokenizer:
 
     def write(self, folder: Path) -> None:
         self._source.write(folder)
+
+
+def load(network: Bert, options: ReaderOptions) -> Tokenizer:
+    folder = hub.locate(options.checkpoint, tokenizer_files.FILES)
+    if options.trained:
+        source = tokenizer_files.read_saved(folder)
+    else:
+        source = tokenizer_files.read_checkpoint(folder, options.config)
+    default = min(filter(None, (source.usual_length, options.default_at_most)), default=None)
+    return Tokenizer(source, network, max_tokens=options.max_tokens or default)
+
+
+def _first_difference(one: list[int], other: list[int], *, default: int) -> int:
+    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), default)

@@ -10,13 +10,13 @@ import pytest
 import soundfile
 
 from _dp_io import checkpoints
-from nvdp_jax.encoders._encoder import Network
+from nvdp_jax.encoders._transformer import Transformer
 from nvdp_jax.encoders._load import load
 
 DATA = Path(__file__).parents[1] / "data"
 NAMES = ["bert", "roberta", "wav2vec2", "wav2vec2_stable"]
 
-run = jax.jit(Network.states, static_argnums=(0, 3))
+run = jax.jit(Transformer.states, static_argnums=(0, 3))
 
 
 @functools.cache
@@ -248,7 +248,7 @@ def test_an_encoder_written_by_an_earlier_version_loads():
 def test_a_missing_tensor_is_an_error(tmp_path, name, lost):
     folder = copy_of(name, tmp_path)
     edit_tensors(folder, lambda tensors: {key: value for key, value in tensors.items() if key != lost})
-    with pytest.raises(ValueError, match=f"lacks the tensor {lost}"):
+    with pytest.raises(ValueError, match=f"{name}: the tensor {lost} is missing"):
         load(folder)
 
 

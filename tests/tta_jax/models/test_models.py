@@ -72,7 +72,7 @@ def test_a_half_precision_checkpoint_keeps_its_type_except_where_that_would_lose
         ("hf_vit", {"num_hidden_layers": 10**9}, "over the limit of 1,000"),
         ("timm_convnext", {"model_args": {"depths": [1, 10**9]}}, "over the limit of 1,000"),
         ("hf_vit", {"num_attention_heads": 0}, "zero"),
-        ("hf_vit", {"intermediate_size": 5}, "does not have the shape"),
+        ("hf_vit", {"intermediate_size": 5}, "has shape .*, but the settings imply"),
         ("hf_vit", {"image_size": 32}, "preprocessing gives images of size"),
         ("hf_vit", {"id2label": {"1": "a"}}, "lacks '0'"),
         ("timm_vit", {"architecture": "vit_base_patch16_clip_224"}, "clip_224' is not supported"),

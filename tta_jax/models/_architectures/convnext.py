@@ -5,15 +5,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from _dp_nn.layers import Activation, LayerNorm
-from tta_jax.models._products import Dense, Patches
+from _dp_nn.layers import Activation, Dense, LayerNorm, Patches
 
 _INNER_EPSILON = 1e-6
 
 
 def _convolved(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    layouts = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layouts, x.shape[-1])
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=x.shape[-1]
+    )
 
 
 @jax.custom_vjp
@@ -21,6 +21,7 @@ def _convolved(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _by_shifts(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`_convolved` as shifted products, since XLA's grouped convolution is thirty times slower on a CPU."""
     padded = jnp.pad(x, ((0, 0), (3, 3), (3, 3), (0, 0)))
+    # On a small feature map, the outer taps of the kernel meet only padding and are skipped.
     rows, columns = (range(max(0, 4 - side), min(7, 3 + side)) for side in x.shape[1:3])
 
     def add_row(i: jax.Array, total: jax.Array) -> jax.Array:

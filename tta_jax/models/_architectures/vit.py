@@ -1,12 +1,26 @@
 """The Vision Transformer classifier (Dosovitskiy et al., arXiv 2010.11929)."""
 
+import math
+
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from _dp_nn.layers import Activation, LayerNorm, attention
-from tta_jax.models._products import Dense, Patches, attention_of_one
+from _dp_nn.layers import Activation, Dense, LayerNorm, Patches, attention
+
+
+def _attention_of_one_query(
+    query: jax.Array, x: jax.Array, kernel: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    """Attention for one query [B, 1, heads, D] over tokens x[B, T, W], given their joint QKV layer.
+
+    The layer is applied to the query and to the mixed tokens, so no token's key or value is computed.
+    """
+    _, to_key, to_value = jnp.unstack(kernel.reshape(len(kernel), 3, *query.shape[2:]), axis=1)
+    projected_query = jnp.einsum("bhd,whd->bhw", query[:, 0] / math.sqrt(query.shape[-1]), to_key)
+    mixed = jnp.einsum("bhw,whd->bhd", jax.nn.softmax(projected_query @ x.mT) @ x, to_value)
+    return (mixed if bias is None else mixed + bias.reshape(3, *query.shape[2:])[2])[:, None]
 
 
 class Block(nn.Module):
@@ -21,14 +35,14 @@ class Block(nn.Module):
         """Maps [B, T, D] to the same shape or, in the `last` block, to the class token alone."""
         width = x.shape[-1]
         y = LayerNorm(self.norm_epsilon, name="attention_norm")(x)
-        x, asking = (x[:, :1], y[:, :1]) if last else (x, y)
-        qkv = Dense(3 * width, self.qkv_bias, name="qkv")(asking)
+        x, querying = (x[:, :1], y[:, :1]) if last else (x, y)
+        qkv = Dense(3 * width, self.qkv_bias, name="qkv")(querying)
         query, key, value = jnp.split(
             qkv.reshape(*x.shape[:2], 3 * self.heads, width // self.heads), 3, axis=2
         )
         layer: dict[str, jax.Array] = self.get_variable("params", "qkv")
         if last:
-            y = attention_of_one(query, y, layer["kernel"], layer.get("bias"))
+            y = _attention_of_one_query(query, y, layer["kernel"], layer.get("bias"))
         else:
             y = attention(query, key, value, dtype=layer["kernel"].dtype)
         x += Dense(width, name="attention_out")(y.reshape(x.shape))

@@ -1,0 +1,10 @@
+"""The encoders that can be loaded.
+
+To add one, put two files in `_text/` or `_speech/`: NAME.py with a subclass of `Transformer`, and
+NAME_checkpoint.py with its `Architecture`. Then list that here.
+"""
+
+from nvdp_jax.encoders._speech.wav2vec2_checkpoint import WAV2VEC2
+from nvdp_jax.encoders._text.bert_checkpoint import BERT, ROBERTA
+
+ARCHITECTURES = (BERT, ROBERTA, WAV2VEC2)

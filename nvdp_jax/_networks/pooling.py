@@ -29,7 +29,7 @@ class Packed(NamedTuple):
     second: jax.Array | np.ndarray  # [T]: True on a pair's second text
 
 
-class Sender(nn.Module):
+class PoolingNetwork(nn.Module):
     """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits.
 
     If `averaged`, it reads only the direction of each text's mean state. That leaves less to learn, and
@@ -118,8 +118,8 @@ class Head(nn.Module):
         return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="logits")(x)
 
 
-def sender_shapes(sender: Sender, *, width: int) -> Any:
-    """The variables of `Sender` for an encoder of this width, as shapes."""
+def sender_shapes(sender: PoolingNetwork, *, width: int) -> Any:
+    """The variables of `PoolingNetwork` for an encoder of this width, as shapes."""
     tokens = Packed(np.zeros((1, width), np.float32), np.zeros(1, np.int32), np.zeros(1, bool))
     return jax.eval_shape(lambda: sender.init(jax.random.key(0), tokens, 1))
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from _dp_io import checks
 from nvdp_jax._networks.denoising_attention import DenoisingAttention
-from nvdp_jax._networks.nvib import NVIB, dirichlet_kl, gaussian_kl
+from nvdp_jax._networks.nvib import NVIB, kl_dirichlet, kl_gaussian
 from nvdp_jax._networks.pooling import Head, masked_mean
 from nvdp_jax._privacy.box import Bounds, clip_posterior, published_bounds
 from nvdp_jax._privacy.posteriors import Posterior, Sample, noiseless
@@ -28,7 +28,7 @@ _UNREACHED = -1e4  # a log pseudo-count that no attention score makes up for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Paper:
+class PublishedOptions:
     """Which published model this is. A clipping rule that is None or False is switched off."""
 
     name: str
@@ -55,7 +55,7 @@ class Paper:
         alpha_min: float | None,
         alpha_max: float | None,
         kl_weight: float | None,
-    ) -> "Paper":
+    ) -> "PublishedOptions":
         if unknown := set(skip_rules) - set(RULES):
             raise ValueError(f"--skip-rule must be one of {', '.join(RULES)}; got {min(unknown)!r}")
         off = set(RULES if no_clipping or no_privacy or name == "vib" else skip_rules)
@@ -111,7 +111,7 @@ class TokenNetwork(nn.Module):
     function of the sample. `receiver` is ours: it reads the sample alone, and passes no gradient back.
     """
 
-    paper: Paper
+    paper: PublishedOptions
     outputs: int
     width: int
     heads: int
@@ -149,7 +149,7 @@ class TokenNetwork(nn.Module):
         x = self.attention_norm(self.attention(states, drawn))
         x = self.mlp_norm(x + self.mlp_out(nn.gelu(self.mlp_in(x))))
         tokens = jax.tree.map(lambda field: field[:, 1:], posterior)
-        kl = gaussian_kl(tokens, mask) + dirichlet_kl(tokens, mask) if self.paper.noisy else jnp.zeros(len(x))
+        kl = kl_gaussian(tokens, mask) + kl_dirichlet(tokens, mask) if self.paper.noisy else jnp.zeros(len(x))
         return Pass(
             posterior, drawn, self.head(masked_mean(x, mask)), self.receiver(jax.lax.stop_gradient(drawn)), kl
         )
@@ -172,7 +172,7 @@ class TokenNetwork(nn.Module):
 class VibNetwork(nn.Module):
     """The Gaussian-only baseline: one pooled vector, a learned prior, and a head that reads the sample."""
 
-    paper: Paper
+    paper: PublishedOptions
     outputs: int
     width: int
 
@@ -196,7 +196,7 @@ class VibNetwork(nn.Module):
 Network = TokenNetwork | VibNetwork
 
 
-def network(paper: Paper, *, outputs: int, width: int, heads: int) -> Network:
+def network(paper: PublishedOptions, *, outputs: int, width: int, heads: int) -> Network:
     return (
         VibNetwork(paper, outputs, width)
         if paper.name == "vib"
@@ -204,5 +204,5 @@ def network(paper: Paper, *, outputs: int, width: int, heads: int) -> Network:
     )
 
 
-def draw(paper: Paper, key: jax.Array, posterior: Posterior) -> Sample:
+def draw(paper: PublishedOptions, key: jax.Array, posterior: Posterior) -> Sample:
     return sample(key, posterior) if paper.noisy else noiseless(posterior)

@@ -14,18 +14,26 @@ nav:
       - Budgets, chains and people: guides/budgets.md
       - Private training: guides/training.md
       - Choosing epsilon: guides/epsilon.md
+      - Extending: guides/extending.md
   - Methods:
       - The threat model: methods/privacy.md
       - Accounting: methods/accounting.md
-      - The mechanism: methods/mechanism.md
+      - Clipping and noise: methods/mechanism.md
+      - Auditing a step: methods/audit.md
+      - The default adapter: methods/default-adapter.md
+      - Published adaptation methods: methods/published-adaptation.md
+      - How a release is made: methods/nvdp-model.md
       - The maths of releases: methods/nvdp-maths.md
       - The papers' NVDP model: methods/nvdp-paper.md
-      - Auditing a step: methods/audit.md
   - Reference:
+      - Glossary: reference/glossary.md
       - Image files: reference/images.md
-      - Classifier checkpoints: reference/classifiers.md
+      - Classifiers: reference/classifiers.md
       - Tables and audio clips: reference/tables.md
+      - Encoder checkpoints: reference/encoders.md
       - Output files: reference/formats.md
+      - The ledger: reference/ledger.md
+      - Mistakes that break privacy: reference/mistakes.md
       - Limits and faults: reference/limits.md
       - Python API: reference/api.md
       - Upgrading: reference/upgrading.md

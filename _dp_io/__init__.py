@@ -1,1 +1,1 @@
-"""Terminal output and files for the commands. Private; imports neither JAX nor our other packages."""
+"""Files, stored formats, checks and the command line. Private; imports neither JAX nor our other packages."""

@@ -1,4 +1,4 @@
-"""What a result needs of the file system on its way to its name: a hidden draft, a flush, and a safe move."""
+"""The steps of writing a result safely: a hidden draft, a flush to disk, and a move that replaces nothing."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ _UNSUPPORTED = (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL)
 
 
 def split(path: Path) -> tuple[Path, Path]:
-    """The nearest folder above `path` that exists, and the way from there to `path`."""
+    """The nearest folder above `path` that exists, and `path` relative to it."""
     whole = path.absolute()
     folder = next((parent for parent in whole.parents if os.path.lexists(parent)), Path(whole.anchor))
     if not folder.is_dir():
@@ -27,7 +27,7 @@ def split(path: Path) -> tuple[Path, Path]:
 
 @contextmanager
 def hidden(path: Path) -> Iterator[Path]:
-    """Yields an unused path with the names that `path` needs, on its file system, in a temporary folder."""
+    """Yields an unused path in a hidden temporary folder, with the same name and file system as `path`."""
     folder, rest = split(path)
     # On Windows, `tempfile` tries name after name in a folder that refuses them all.
     scratch = folder / f".partial-{secrets.token_hex(4)}"
@@ -43,7 +43,7 @@ def hidden(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def failing_as(path: Path) -> Iterator[None]:
-    """Names `path` in an error of the system's, in place of its draft."""
+    """Makes an OSError name `path` in place of its draft."""
     try:
         yield
     except OSError as error:

@@ -34,7 +34,7 @@ def require_new(path: Path) -> None:
 
 
 def require_apart(out: Path, *not_private: str | Path | None) -> None:
-    """Raises if one of the operator's own files would be shared with `out`, or replace another."""
+    """Raises if a file that is not private would lie in `out`, which may be shared, or overlap another."""
     paths = [Path(path) for path in not_private if path is not None]
     for path in paths:
         if _overlap(path, out):

@@ -31,22 +31,17 @@ def plot_epsilon(
         field, values = "noise_multiplier", mechanism.noise_multiplier * np.geomspace(0.5, 2, _POINTS + 1)
     elif against == "steps":
         field = "steps" if isinstance(mechanism, PoissonSteps) else "uses"
-        # Epsilon rises fastest at the start.
+        # Evenly spaced in their square root, since epsilon rises fastest at the start.
         values = np.unique(np.ceil(np.linspace(1, getattr(mechanism, field) ** 0.5, _POINTS) ** 2 - 1e-6))
         values = values.astype(int)
     else:
         raise ValueError(f"against must be steps or noise, got {against!r}")
     settings = dataclasses.asdict(mechanism)
     with figures.drawn(Path(path), size=(6.5, 4)) as figure:
-        points = [
-            (
-                x,
-                composed_epsilon(
-                    [type(mechanism)(**settings | {field: x})], delta=delta, adjacency=adjacency
-                ),
-            )
-            for x in values.tolist()
-        ]
+        points = []
+        for value in values.tolist():
+            varied = dataclasses.replace(mechanism, **{field: value})
+            points.append((value, composed_epsilon([varied], delta=delta, adjacency=adjacency)))
         fixed = [f"{name} {value}" for name, value in settings.items() if name != field]
         axes = figure.subplots()
         axes.plot(*zip(*points, strict=True), "o-", markersize=3)

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import dp_jax
 import nvdp_jax
 import tta_jax
-from tta_jax._commands.adapt_options import Settings
+from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax.models import _precision
 
 ENCODER = Path(__file__).parent / "nvdp_jax" / "data" / "bert"
@@ -51,7 +51,7 @@ def test_lowering_fails_for_what_only_a_cpu_can_run():
 @pytest.mark.parametrize(("name", "method"), [("hf_vit", "default"), ("hf_convnext", "deyo")])
 def test_float32_asks_for_full_float32_in_every_product(name, method):
     classifier = tta_jax.load_classifier(CLASSIFIERS / name)
-    adapter = Settings(epsilon=8, method=method, batch_size=2).adapter_for(classifier, 64)
+    adapter = AdaptOptions(epsilon=8, method=method, batch_size=2).adapter_for(classifier, 64)
     params = _precision.cast(classifier.params, "float32")
     images = np.zeros((2, *classifier.input_shape), np.float32)
     predicting = precisions(lowered(classifier.apply, params, images))

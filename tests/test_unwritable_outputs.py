@@ -11,7 +11,7 @@ import accounting._cli
 import nvdp_jax._cli
 import tta_jax._cli
 from _dp_io import drafts, files
-from tta_jax._commands.adapt_loop import Stream
+from tta_jax._commands.adapt_loop import AdaptLoop
 
 GOLDEN = Path(__file__).parent / "tta_jax" / "golden"
 MAINS = {"dp-account": accounting._cli.main, "dp-tta": tta_jax._cli.main, "nvdp": nvdp_jax._cli.main}
@@ -56,7 +56,7 @@ def during_the_work(monkeypatch):
             event()
         return stream.adapter.init(stream.classifier.params)
 
-    monkeypatch.setattr(Stream, "of_images", skip)
+    monkeypatch.setattr(AdaptLoop, "over_images", skip)
     return events
 
 

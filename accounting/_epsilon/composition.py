@@ -8,8 +8,8 @@ from _dp_io import checks
 from accounting._epsilon import gaussian_curve, gaussian_sums, numerical_bounds
 from accounting._epsilon.events import Event, GaussianSums, PoissonSteps, PureReleases
 
-_NOISE = (1e-6, 1e12)  # the range that the numerical bounds can take
-_UP = 1 + 1e-15  # covers the rounding of one sum or product
+_NOISE_RANGE = (1e-6, 1e12)  # the range that the numerical bounds can take
+_ROUND_UP = 1 + 1e-15  # covers the rounding of one sum or product
 
 
 def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: str) -> float:
@@ -27,7 +27,10 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
         delta: The probability allowed beyond the epsilon bound.
         adjacency: As in `epsilon`. It applies to every mechanism.
     """
-    delta, shift = checks.probability("delta", delta), gaussian_sums.sensitivity(adjacency, 1, False)
+    delta, shift = (
+        checks.probability("delta", delta),
+        gaussian_sums.sensitivity(adjacency, 1, independent=False),
+    )
     events = list(mechanisms)
     if not events or not all(isinstance(event, Event) for event in events):
         raise ValueError(f"give one or more of GaussianSums, PoissonSteps and PureReleases, got {events!r}")
@@ -37,19 +40,19 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
         return math.inf
 
     sampled = [event for event in noisy if isinstance(event, PoissonSteps) and event.sampling_rate < 1]
-    added = math.fsum(event.epsilon * event.uses for event in pure) * _UP
+    added = math.fsum(event.epsilon * event.uses for event in pure) * _ROUND_UP
     # Sampling only helps, so the exact curve of the same sums without it is a bound too.
-    best = gaussian_curve.epsilon_of(shift * math.hypot(*map(_strength, noisy)), delta) + added
+    best = gaussian_curve.epsilon_of(shift * math.hypot(*map(_mu, noisy)), delta) + added
     if not sampled and not pure:
         return best
 
     runs = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in sampled]
-    if strength := math.hypot(*(_strength(event) for event in noisy if event not in sampled)):
-        runs.append((1 / (strength * _UP), 1, 1))
-    if any(noise < _NOISE[0] for noise, _, _ in runs):
+    if mu := math.hypot(*(_mu(event) for event in noisy if event not in sampled)):
+        runs.append((1 / (mu * _ROUND_UP), 1, 1))
+    if any(noise < _NOISE_RANGE[0] for noise, _, _ in runs):
         return best
     steps = [
-        PoissonSteps(noise_multiplier=min(noise, _NOISE[1]), sampling_rate=rate, steps=count)
+        PoissonSteps(noise_multiplier=min(noise, _NOISE_RANGE[1]), sampling_rate=rate, steps=count)
         for noise, rate, count in runs
     ]
     query: dict[str, Any] = {"delta": delta, "replace": adjacency == "replace_one"}
@@ -57,7 +60,10 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
     return min(best, numerical_bounds.by_renyi(steps, **query) + added) if sampled else best
 
 
-def _strength(event: GaussianSums | PoissonSteps) -> float:
-    """How many deviations one clip norm a use moves all the sums, if the record is always sampled."""
-    uses = (event.steps, True) if isinstance(event, PoissonSteps) else (event.uses, event.independent)
-    return gaussian_sums.sensitivity("add_remove", *uses) / event.noise_multiplier
+def _mu(event: GaussianSums | PoissonSteps) -> float:
+    """The sensitivity over the noise's deviation, for adding a record that is sampled at every step."""
+    if isinstance(event, PoissonSteps):
+        sensitivity = gaussian_sums.sensitivity("add_remove", event.steps, independent=True)
+    else:
+        sensitivity = gaussian_sums.sensitivity("add_remove", event.uses, event.independent)
+    return sensitivity / event.noise_multiplier

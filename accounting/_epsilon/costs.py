@@ -22,13 +22,14 @@ def share(total: float, parts: int) -> float:
 
 
 def add_up(first: float, second: float) -> float:
+    """The sum, rounded up."""
     if math.isinf(first + second):
         return math.inf
     return rounded_up(Fraction(first) + Fraction(second))
 
 
 class Cost(NamedTuple):
-    """Gaussian outputs are together sqrt(mu_squared)-GDP (arXiv 1905.02383). The others add to that."""
+    """Gaussian outputs are together sqrt(mu_squared)-GDP (arXiv 1905.02383). Others add epsilon and delta."""
 
     mu_squared: float = 0.0
     epsilon: float = 0.0
@@ -79,6 +80,7 @@ class Price(NamedTuple):
         return cls(Cost(mu_squared=mu * mu), summed=True)  # the curve's margin covers this rounding
 
     def cost(self, uses: int = 1) -> Cost:
+        """What a record pays if the run uses it `uses` times."""
         if not self.summed:
             return self.once.times(uses)
         shift = self.once.times(uses * uses)

@@ -1,6 +1,6 @@
 """Upper bounds on epsilon where there is no closed form, from dp-accounting.
 
-Each is a function of delta that never rises, so the least of them never does either.
+No bound rises as delta grows, so the least of them does not either.
 """
 
 import collections
@@ -18,10 +18,10 @@ from accounting._epsilon.events import PoissonSteps, PureReleases
 Sampled = PoissonSteps | PureReleases
 
 # Each step's curve and each Fourier transform is good to about 1e-16 of delta, and composing adds the errors.
-_ROUNDING_A_STEP = 2e-15
+_ROUNDING_PER_STEP = 2e-15
 _DEVIATIONS = 8.6  # of the noise, past which a step's loss counts as infinite
-_CELLS_A_SPREAD = 16  # a cell of width h adds at most h^2 / 4 to the variance of a step's loss
-_LEAST_CELLS, _MOST_CELLS, _MOST_COMPOSED_CELLS = 4_000, 40_000, 600_000
+_CELLS_PER_SPREAD = 16  # a cell of width h adds at most h^2 / 4 to the variance of a step's loss
+_MIN_CELLS, _MAX_CELLS, _MAX_COMPOSED_CELLS = 4_000, 40_000, 600_000
 _LOSSES = (1e-11, 600.0)  # a step's range of losses must lie between these for float64 to resolve it
 _ORDERS = np.unique(np.geomspace(2, 512, 32).round())  # dp-accounting's fractional orders may not converge
 
@@ -32,30 +32,32 @@ def _library() -> Any:
     )
 
 
-class _Loss(NamedTuple):
+class _LossSize(NamedTuple):
     """The rough size of one step's privacy loss. It only chooses the grid, and any grid is sound."""
 
-    spread: float
-    reach: float
+    spread: float  # about its standard deviation
+    reach: float  # the width of its range
     steps: int
 
 
-def _size(event: Sampled, replace: bool) -> _Loss:
+def _loss_size(event: Sampled, replace: bool) -> _LossSize:
     if isinstance(event, PureReleases):
         mean = event.uses * math.tanh(event.epsilon / 2)
-        return _Loss(0.0, 2 * event.epsilon * min(event.uses, mean + 10 * math.sqrt(event.uses)), 0)
+        return _LossSize(0.0, 2 * event.epsilon * min(event.uses, mean + 10 * math.sqrt(event.uses)), 0)
     rate, mu = event.sampling_rate, 1 / event.noise_multiplier
     rare = rate * math.sqrt(math.expm1(min(mu**2, 700)))
-    spread = min(rare, math.sqrt(rate) * (mu + mu**2 / 2)) * (1 + replace)
+    spread = min(rare, math.sqrt(rate) * (mu + mu**2 / 2))
+    if replace:
+        spread *= 2
     exponent = mu * (_DEVIATIONS + mu / 2)
     reach = math.log1p(rate * math.expm1(exponent)) if exponent < 700 else math.inf
-    return _Loss(spread, 2 * (exponent if rate == 1 else reach), event.steps)
+    return _LossSize(spread, 2 * (exponent if rate == 1 else reach), event.steps)
 
 
 @functools.lru_cache(maxsize=4)
 def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, float] | None:
     """The composed privacy loss distribution and an epsilon past its end, or None if it is out of range."""
-    library, sizes = _library(), [_size(event, replace) for event in events]
+    library, sizes = _library(), [_loss_size(event, replace) for event in events]
     reach = max(size.reach for size in sizes)
     if not _LOSSES[0] < reach < _LOSSES[1]:
         return None
@@ -63,8 +65,8 @@ def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, floa
     variance = sum(size.steps * size.spread**2 for size in sizes)
     # The second term is the width that dp-accounting's coarse Chernoff bounds keep.
     span = 20 * math.sqrt(variance) + variance * (1 + 1 / reach) + 4 * sum(size.reach for size in sizes)
-    cell = min(math.sqrt(variance / steps) / _CELLS_A_SPREAD if steps else math.inf, reach / _LEAST_CELLS)
-    cell = max(cell, reach / _MOST_CELLS, span / _MOST_COMPOSED_CELLS)
+    cell = min(math.sqrt(variance / steps) / _CELLS_PER_SPREAD if steps else math.inf, reach / _MIN_CELLS)
+    cell = max(cell, reach / _MAX_CELLS, span / _MAX_COMPOSED_CELLS)
     if cell > reach / 100:
         return None
     make, relation = library.pld.privacy_loss_distribution, library.NeighboringRelation
@@ -83,9 +85,8 @@ def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, floa
         )
         return step if event.steps == 1 else step.self_compose(event.steps)
 
-    return functools.reduce(
-        lambda first, second: first.compose(second), map(composed, events)
-    ), 2 * span + 40 * reach
+    distribution = functools.reduce(lambda first, second: first.compose(second), map(composed, events))
+    return distribution, 2 * span + 40 * reach
 
 
 def _responses(event: PureReleases, cell: float) -> tuple[dict[int, float], float]:
@@ -106,10 +107,11 @@ def _responses(event: PureReleases, cell: float) -> tuple[dict[int, float], floa
 def by_loss_distribution(events: Sequence[Sampled], *, delta: float, replace: bool) -> float:
     """The tight bound (arXiv 2207.04380); infinite for a delta that rounding could hide.
 
-    The grid does not depend on delta, and the search is the same tree of questions for every delta.
+    Neither the grid nor the bisection's starting interval depends on delta, so a greater delta can never
+    give a greater epsilon.
     """
     steps = sum(1 if isinstance(event, PureReleases) else event.steps for event in events)
-    left = delta - _ROUNDING_A_STEP * (steps + 5)
+    left = delta - _ROUNDING_PER_STEP * (steps + 5)
     if left <= 0 or (found := _distribution(tuple(events), replace)) is None:
         return math.inf
     distribution, high = found

@@ -11,7 +11,7 @@ from accounting._epsilon import gaussian_sums
 from accounting._epsilon.composition import composed_epsilon
 from accounting._epsilon.events import PoissonSteps
 
-_LEAST_NOISE, _MOST_NOISE = 0.01, 1e9
+_MIN_NOISE, _MAX_NOISE = 0.01, 1e9
 _TOLERANCE = 1e-4
 
 
@@ -54,7 +54,7 @@ def poisson_noise_multiplier(
 
 
 def first_guess(epsilon: float, delta: float, sampling_rate: float, steps: int, adjacency: str) -> float:
-    """The noise multiplier by the central limit theorem (arXiv 1911.11607), which is near but not sound."""
+    """The noise multiplier by the central limit theorem (arXiv 1911.11607). It is close, but no bound."""
     run = PoissonSteps(noise_multiplier=1, sampling_rate=sampling_rate, steps=steps)
     single = gaussian_sums.noise_multiplier(epsilon, delta=delta, adjacency=adjacency)
     ratio = min(max(single * run.sampling_rate * math.sqrt(run.steps), 1e-100), 1e100)
@@ -62,8 +62,12 @@ def first_guess(epsilon: float, delta: float, sampling_rate: float, steps: int, 
 
 
 def calibrate(spent: Callable[[float], float], epsilon: float, *, start: float) -> float:
-    """A noise multiplier at which `spent` was seen to meet `epsilon`, and just under which it does not."""
-    epsilon, enough = checks.positive("epsilon", epsilon), []
+    """The least noise multiplier, to the tolerance, whose `spent(noise)` is at most `epsilon`.
+
+    It returns a value that was tried and met the target, never the root finder's estimate, which may not.
+    """
+    epsilon = checks.positive("epsilon", epsilon)
+    enough: list[float] = []
 
     @functools.cache
     def excess(log_noise: float) -> float:
@@ -73,8 +77,9 @@ def calibrate(spent: Callable[[float], float], epsilon: float, *, start: float) 
         return math.log(min(max(found / epsilon, 1e-3), 1e3))
 
     def within(log_noise: float) -> float:
-        return min(max(log_noise, math.log(_LEAST_NOISE)), math.log(_MOST_NOISE))
+        return min(max(log_noise, math.log(_MIN_NOISE)), math.log(_MAX_NOISE))
 
+    # Step away from the start, doubling the stride, until the target lies between `near` and `far`.
     near = within(math.log(start))
     stride = 0.1 if excess(near) > 0 else -0.1
     while (excess(far := within(near + stride)) > 0) == (stride > 0):

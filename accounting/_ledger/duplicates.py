@@ -8,8 +8,8 @@ from accounting._epsilon.costs import Cost, Price
 from accounting._ledger import store
 
 
-class Sighting(NamedTuple):
-    """What a run's files show."""
+class FileComparison(NamedTuple):
+    """How a run's files compare with those that are already known."""
 
     new: list[tuple[str, str]]  # (digest, id) pairs that the ledger lacks
     copies: list[tuple[str, list[str]]]  # an id, and the other ids that have one of its files
@@ -26,9 +26,9 @@ def price(run: store.Run) -> Price:
     return Price(Cost(*run.price), run.summed)
 
 
-def find(book: store.Book, files: Sequence[tuple[str, str]]) -> Sighting:
+def find(book: store.Book, files: Sequence[tuple[str, str]]) -> FileComparison:
     """Compares (digest, id) pairs with those of the ledger and with each other."""
-    aliases, found = book.aliases(), Sighting([], [])
+    aliases, found = book.aliases(), FileComparison(new=[], copies=[])
     owners = collections.defaultdict(list)
     for digest, id_ in book.files({digest for digest, _ in files}):
         owners[digest].append(id_)
@@ -42,11 +42,13 @@ def find(book: store.Book, files: Sequence[tuple[str, str]]) -> Sighting:
 
 
 def join(book: store.Book, copies: Sequence[tuple[str, list[str]]]) -> None:
-    """Gives each id and the owner of its file one budget, from which all that either has spent is gone."""
+    """Gives each id and the earlier owner of its file one budget, charged with all that both have spent."""
     aliases, runs = book.aliases(), book.runs()
-    # A file that several records share says nothing of which one this is, so the others speak first.
+    # A file with several owners cannot say which of them an id is. Files with one owner come first, since
+    # they may settle that.
     for id_, others in sorted(copies, key=lambda copy: len(copy[1])):
-        new, (old, *rivals) = account(id_, aliases), sorted({account(other, aliases) for other in others})
+        new = account(id_, aliases)
+        old, *rivals = sorted({account(other, aliases) for other in others})
         if new in (old, *rivals):
             continue
         if rivals:
@@ -63,7 +65,7 @@ def merge(
     """Moves all that one account has spent to another, and adds the alias to both `book` and `aliases`."""
     numbers = book.history_numbers([source, target])
     if source in numbers:
-        # Adding the two totals would be too little for a run that held both.
+        # Recompute it from the uses: in a summed run that held both, two uses cost more than twice one.
         uses: collections.Counter[int] = collections.Counter()
         for number in numbers.values():
             uses.update(book.history(number).uses)

@@ -1,4 +1,4 @@
-"""The ledger's SQLite file. It stores figures, and `accounting` gives them their meaning."""
+"""The ledger's SQLite file. It only stores and fetches; `charging.py` decides what may be spent."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from _dp_io import drafts, formats
 
 FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"DPJX")
-_PATIENCE = 600  # seconds to wait while another run holds the file
+_LOCK_TIMEOUT = 600  # seconds to wait while another run holds the file
 _ROWS_AT_ONCE = 500  # part of the checksum's definition
 
 _SCHEMA = f"""
@@ -33,7 +33,14 @@ CREATE TABLE files (digest TEXT, id TEXT, PRIMARY KEY (digest, id)) WITHOUT ROWI
 CREATE TABLE checksum (sha256 TEXT);
 INSERT INTO checksum VALUES ('');
 """
-_ORDER = {"settings": "1", "runs": "1", "histories": "1", "records": "1", "aliases": "1", "files": "1, 2"}
+_CHECKSUM_ORDER = {
+    "settings": "1",
+    "runs": "1",
+    "histories": "1",
+    "records": "1",
+    "aliases": "1",
+    "files": "1, 2",
+}
 
 Figures = tuple[float, float, float]  # mu_squared, epsilon, delta
 
@@ -55,9 +62,9 @@ class Run(NamedTuple):
 
 
 class History(NamedTuple):
-    """Records that took part in the same runs share one."""
+    """The runs that a record took part in, and its total. Records with the same runs share one row."""
 
-    uses: dict[int, int]  # by the run's number
+    uses: dict[int, int]  # from a run's number to how many times that run used the record
     spent: Figures
 
 
@@ -65,23 +72,23 @@ class Book:
     """A ledger within one transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self._run = connection, connection.execute
+        self._connection, self._execute = connection, connection.execute
 
     def version(self) -> int:
-        return int(self._run("PRAGMA user_version").fetchone()[0])
+        return int(self._execute("PRAGMA user_version").fetchone()[0])
 
     def set_version(self, version: int) -> None:
-        self._run(f"PRAGMA user_version = {version}")
+        self._execute(f"PRAGMA user_version = {version}")
 
     def settings(self) -> Settings:
-        return Settings(*self._run("SELECT * FROM settings").fetchone())
+        return Settings(*self._execute("SELECT * FROM settings").fetchone())
 
     def set_settings(self, settings: Settings) -> None:
-        self._run("DELETE FROM settings")
-        self._run("INSERT INTO settings VALUES (?, ?, ?)", settings)
+        self._execute("DELETE FROM settings")
+        self._execute("INSERT INTO settings VALUES (?, ?, ?)", settings)
 
     def runs(self) -> dict[int, Run]:
-        rows = self._run("SELECT * FROM runs ORDER BY number")
+        rows = self._execute("SELECT * FROM runs ORDER BY number")
         return {row[0]: Run._make((*row[1:5], bool(row[5]), row[6:9], row[9])) for row in rows}
 
     def add_run(self, run: Run) -> int:
@@ -89,14 +96,14 @@ class Book:
         return self._insert("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *values)
 
     def history(self, number: int) -> History:
-        """Number 0 is that of a record that has spent nothing."""
+        """Number 0 is the history of a record that has spent nothing."""
         if not number:
             return History({}, (0.0, 0.0, 0.0))
-        row = self._run("SELECT * FROM histories WHERE number = ?", (number,)).fetchone()
+        row = self._execute("SELECT * FROM histories WHERE number = ?", (number,)).fetchone()
         return History(dict(json.loads(row[1])), row[2:])
 
     def history_numbers(self, ids: Iterable[str]) -> dict[str, int]:
-        """For those of `ids` that are in the ledger."""
+        """The number of each id's history, for those of `ids` that are in the ledger."""
         return dict(self._matching("SELECT * FROM records WHERE id", ids))
 
     def set_history(self, ids: Iterable[str], history: History) -> None:
@@ -105,8 +112,8 @@ class Book:
         self._connection.executemany("REPLACE INTO records VALUES (?, ?)", ((id_, number) for id_ in ids))
 
     def totals(self) -> Iterator[tuple[Figures, int]]:
-        """What records have spent, and how many have spent just that."""
-        rows = self._run(
+        """Each distinct total that has been spent, and the number of records that have spent it."""
+        rows = self._execute(
             "SELECT mu_squared, epsilon, delta, sum(size) FROM histories "
             "JOIN (SELECT history, count(*) AS size FROM records GROUP BY history) ON number = history "
             "GROUP BY 1, 2, 3 ORDER BY 1 DESC, 2 DESC"
@@ -116,14 +123,14 @@ class Book:
     def ids(self) -> Iterator[str]:
         """Every id in any table, perhaps more than once."""
         columns = ("id FROM records", "id FROM aliases", "same_as FROM aliases", "id FROM files")
-        return (id_ for column in columns for (id_,) in self._run(f"SELECT {column}"))
+        return (id_ for column in columns for (id_,) in self._execute(f"SELECT {column}"))
 
     def aliases(self) -> dict[str, str]:
-        return dict(self._run("SELECT * FROM aliases"))
+        return dict(self._execute("SELECT * FROM aliases"))
 
     def add_alias(self, id_: str, same_as: str) -> None:
-        self._run("INSERT INTO aliases VALUES (?, ?)", (id_, same_as))
-        self._run("DELETE FROM records WHERE id = ?", (id_,))
+        self._execute("INSERT INTO aliases VALUES (?, ?)", (id_, same_as))
+        self._execute("DELETE FROM records WHERE id = ?", (id_,))
 
     def files(self, digests: Iterable[str]) -> Iterator[tuple[str, str]]:
         """The (digest, id) pairs under which these files have been seen."""
@@ -133,42 +140,42 @@ class Book:
         self._connection.executemany("INSERT INTO files VALUES (?, ?)", sorted(pairs))
 
     def commit(self) -> None:
-        """Makes every change so far lasting, or none. Without it, all are undone."""
-        self._run("DELETE FROM histories WHERE number NOT IN (SELECT history FROM records)")
-        self._run("UPDATE checksum SET sha256 = ?", (self._checksum(),))
-        self._run("COMMIT")
+        """Saves all the changes so far at once. Without it, they are undone when the ledger is closed."""
+        self._execute("DELETE FROM histories WHERE number NOT IN (SELECT history FROM records)")
+        self._execute("UPDATE checksum SET sha256 = ?", (self._checksum(),))
+        self._execute("COMMIT")
 
     def is_whole(self) -> bool:
-        """SQLite checks its own structure, but would not notice a changed figure or a lost row."""
-        if self._run("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
+        """SQLite checks its own structure, and the checksum catches a changed figure or a lost row."""
+        if self._execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
             return False
-        return self._run("SELECT * FROM checksum").fetchall() == [(self._checksum(),)]
+        return self._execute("SELECT * FROM checksum").fetchall() == [(self._checksum(),)]
 
     def _checksum(self) -> str:
         digest = hashlib.sha256()
         if (version := self.version()) > 1:  # version 1 left its own number out
             digest.update(str(version).encode())
-        for table, order in _ORDER.items():
+        for table, order in _CHECKSUM_ORDER.items():
             digest.update(table.encode())
-            rows = self._run(f"SELECT * FROM {table} ORDER BY {order}")
-            while some := rows.fetchmany(_ROWS_AT_ONCE):
-                digest.update(json.dumps(some, default=repr).encode())
+            rows = self._execute(f"SELECT * FROM {table} ORDER BY {order}")
+            while chunk := rows.fetchmany(_ROWS_AT_ONCE):
+                digest.update(json.dumps(chunk, default=repr).encode())
         return digest.hexdigest()
 
     def _insert(self, statement: str, *values: object) -> int:
-        return self._run(statement, values).lastrowid or 0
+        return self._execute(statement, values).lastrowid or 0
 
     def _matching(self, query: str, keys: Iterable[str]) -> Iterator[Any]:
-        remaining = iter(sorted(keys))  # neighbours share pages
-        while some := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
-            yield from self._run(f"{query} IN ({', '.join('?' * len(some))})", some).fetchall()
+        remaining = iter(sorted(keys))  # in order, so that SQLite reads each page once
+        while chunk := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
+            yield from self._execute(f"{query} IN ({', '.join('?' * len(chunk))})", chunk).fetchall()
 
 
 @contextlib.contextmanager
 def opened(path: Path, *, write: bool = False) -> Iterator[Book]:
     """A ledger that has been checked for damage. With `write`, no other process can write meanwhile.
 
-    Without `write`, one of an earlier version is a copy in memory, which the caller can bring up to date.
+    Without `write`, a ledger of an earlier version is copied to memory, where the caller can upgrade it.
     """
     if not path.is_file():
         raise FileNotFoundError(f"the ledger {path} does not exist or is not a file")
@@ -192,7 +199,7 @@ def opened(path: Path, *, write: bool = False) -> Iterator[Book]:
 
 @contextlib.contextmanager
 def started(path: Path, settings: Settings) -> Iterator[Book]:
-    """An empty ledger for its owner's eyes alone. It appears if the block succeeds, and replaces nothing."""
+    """An empty ledger that only its owner can read. It appears if the block succeeds, replacing nothing."""
     with drafts.hidden(path) as draft:
         with drafts.failing_as(path):
             draft.touch(mode=0o600)
@@ -219,7 +226,7 @@ def _address(path: PurePath) -> str:
 def _connected(path: Path, *, name: Path) -> Iterator[sqlite3.Connection]:
     try:
         with contextlib.closing(
-            sqlite3.connect(_address(path.resolve()), uri=True, timeout=_PATIENCE, isolation_level=None)
+            sqlite3.connect(_address(path.resolve()), uri=True, timeout=_LOCK_TIMEOUT, isolation_level=None)
         ) as connection:
             # A commit outlasts a power cut. On macOS that takes the second setting too.
             connection.execute("PRAGMA synchronous = EXTRA")

@@ -1,5 +1,6 @@
 """Reading a ledger, and changing its budget."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from accounting._epsilon.costs import Cost
 from accounting._ledger import duplicates, upgrade
 from accounting._ledger.charging import PLURAL
 
-_SHARES = (0.25, 0.5, 0.75, 1.0, float("inf"))  # of the budget, which may have been lowered
+# The upper ends of the bands, as fractions of the budget. A record can be over a budget that was lowered.
+_BANDS = (0.25, 0.5, 0.75, 1.0, math.inf)
 _RUNS_SHOWN = 10
 
 
@@ -34,11 +36,13 @@ def ledger_state(path: str | Path, *, record: str | None = None) -> dict[str, An
                 raise ValueError(f"the ledger {path} has charged no {settings.unit} with the id {record!r}")
             history = book.history(numbers[account])
             totals, runs = [(Cost(*history.spent), 1)], {number: runs[number] for number in history.uses}
-    most, counts = 0.0, dict.fromkeys((share * settings.budget for share in _SHARES), 0)
+    most = 0.0
+    counts = {band * settings.budget: 0 for band in _BANDS}
     for cost, count in totals:
-        if not cost.fits(most * (1 - 1e-6), settings.delta):  # spares most of the searches
+        if not cost.fits(most * (1 - 1e-6), settings.delta):  # `fits` is much cheaper than `epsilon_at`
             most = max(most, cost.epsilon_at(settings.delta))
-        counts[next((top for top in counts if cost.fits(top, settings.delta)), _SHARES[-1])] += count
+        lowest_band = next((top for top in counts if cost.fits(top, settings.delta)), math.inf)
+        counts[lowest_band] += count
     return {
         **settings._asdict(),
         "records": sum(counts.values()),
@@ -68,7 +72,7 @@ def set_budget(path: str | Path, *, budget: float | None = None, delta: float | 
 
 
 def described(state: Mapping[str, Any], record: str | None) -> str:
-    """A `ledger_state` for a person."""
+    """A `ledger_state` as text."""
     most, runs, units = messages.rounded_up(state["epsilon"]), state["runs"], PLURAL[state["unit"]]
     lines = [f"Budget: epsilon {state['budget']:g}, delta {state['delta']:g}, per {state['unit']}."]
     if record is None:
@@ -80,7 +84,9 @@ def described(state: Mapping[str, Any], record: str | None) -> str:
             lines.append(f"  {amount}: {band['records']}")
     else:
         lines.append(f"{record} has spent epsilon {most}.")
-    lines.append(f"Runs: {len(runs)}" + f", of which the last {_RUNS_SHOWN} are" * (len(runs) > _RUNS_SHOWN))
+    lines.append(f"Runs: {len(runs)}")
+    if len(runs) > _RUNS_SHOWN:
+        lines[-1] += f", of which the last {_RUNS_SHOWN} are"
     lines += [
         f"  {run['time']}  {run['command']}  {run['run_id']}  "
         f"epsilon {messages.rounded_up(run['epsilon'])}  {units}: {run['records']}"

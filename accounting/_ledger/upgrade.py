@@ -1,4 +1,4 @@
-"""Opening a ledger of any version with the meaning of the latest."""
+"""Opening a ledger of any version, upgraded to the latest."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from accounting._ledger import duplicates, store
 
 @contextlib.contextmanager
 def opened(path: Path, *, write: bool = False) -> Iterator[store.Book]:
-    """As `ledger.opened`. The file itself gets the latest version only if the caller commits."""
+    """As `store.opened`. The file itself gets the latest version only if the caller commits."""
     with store.opened(path, write=write) as book:
         if book.version() == 1:
             _join_spellings(book)

@@ -67,7 +67,7 @@ def test_the_drives_own_cache_is_flushed_where_that_takes_a_call_of_its_own(tmp_
     files.write_csv(tmp_path / "out", ["a"], [])
     assert flushed == [((tmp_path / "out").stat().st_ino, 51), (tmp_path.stat().st_ino, 51)]
     with store.started(tmp_path / "ledger", SETTINGS) as book:
-        assert book._run("PRAGMA fullfsync").fetchone() == (1,)
+        assert book._execute("PRAGMA fullfsync").fetchone() == (1,)
 
 
 @pytest.mark.parametrize(("code", "written"), [(errno.ENOTSUP, True), (errno.EIO, False)])

@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import mpmath
 import numpy as np
@@ -143,8 +141,3 @@ def test_a_tail_larger_than_delta_gives_no_guarantee():
         finite_tail.mu_of(55.0, 1e-6)
     with pytest.raises(ValueError, match="raise delta"):
         finite_tail.mu_of(1.0, 1e-20)
-
-
-def test_accounting_never_imports_jax():
-    program = "import sys, accounting._cli, _dp_io.hub; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

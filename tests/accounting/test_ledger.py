@@ -358,8 +358,10 @@ def test_a_version_1_ledger_keeps_its_meaning(run_command, path, tmp_path):
     assert run_command(main, "ledger", path, "--set-delta", 1e-9, "--json").json["epsilon"] > night + 4
 
 
-def test_a_ledger_needs_neither_jax_nor_dp_accounting():
-    program = "import sys, accounting; accounting.ledger_state(sys.argv[1]); print(*sys.modules)"
+def test_the_command_and_a_ledger_need_neither_jax_nor_dp_accounting():
+    program = (
+        "import sys, accounting._cli, _dp_io.hub; accounting.ledger_state(sys.argv[1]); print(*sys.modules)"
+    )
     modules = subprocess.run([sys.executable, "-c", program, STORED], capture_output=True, check=True).stdout
     assert not {b"jax", b"dp_accounting"} & set(modules.split())
 

@@ -6,25 +6,33 @@ from pathlib import Path
 from typing import Any
 
 from _dp_io import figures, files, messages, privacy_record
-from _dp_io.files import require_apart
 from accounting._shared import Admission, LedgerOptions, chains, paid_for
 from tta_jax._commands import adapt_options, earlier_runs, predicting, stream_plot
-from tta_jax._commands.adapt_loop import Stream
-from tta_jax._commands.adapt_options import Settings
+from tta_jax._commands.adapt_loop import AdaptLoop
+from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
+from tta_jax._core.adapter import Adapter, AdapterState
 from tta_jax._images import batching, discovery
 from tta_jax._images.discovery import Record
 from tta_jax.models import _precision
-from tta_jax.models._classifier import load_classifier
+from tta_jax.models._classifier import Classifier, load_classifier
 
 
 @dataclasses.dataclass(frozen=True)
 class Adaptation:
-    """What `adapt_folder` did. `predictions` are in stream order, and are not private."""
+    """What `adapt_folder` did.
+
+    Attributes:
+        privacy: The adapted model's guarantee, as saved in `privacy.json`: its `epsilon`, `delta`, `unit`,
+            `mechanism` and what is `not_covered`. Without a guarantee, `private` is False.
+        predictions: What the model predicted for each image as it adapted, in the order of the stream.
+            They are not private.
+        records: The number of images, or with `group_by` of people.
+    """
 
     privacy: dict[str, Any]
     predictions: list[Prediction]
-    records: int  # images, or people
+    records: int
 
 
 def adapt_folder(
@@ -48,69 +56,88 @@ def adapt_folder(
     `privacy.json`, and nothing else. Mistakes raise ValueError or OSError before the slow work starts, and
     so does a run that would overspend. A `ledger` is charged after that work, before anything is written.
     """
-    folder, out, chosen = Path(images), Path(out), Settings(**settings)
+    folder, out, options = Path(images), Path(out), AdaptOptions(**settings)
     ledger_options = LedgerOptions(
         ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
     )
-    ledger_options.require_guarantee(chosen.price is not None)
-    for path in (out, predictions, report):
-        if path is not None:
-            files.require_new(Path(path))
-    require_apart(out, predictions, report, ledger)
-    if Path(model, privacy_record.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
-        require_apart(Path(model), predictions, report, ledger)
-    if report is not None:
-        figures.require_possible(Path(report))
+    ledger_options.require_guarantee(options.price is not None)
+    _check_outputs(out, model=model, predictions=predictions, report=report, ledger=ledger)
     paths = discovery.find(folder)
-    records = (discovery.of_people if chosen.group_by else discovery.of_images)(paths, folder)
-    if chosen.fisher_images is not None:
-        _check_disjoint(paths, discovery.find(Path(chosen.fisher_images)))
+    records = discovery.of_people(paths, folder) if options.group_by else discovery.of_images(paths, folder)
+    if options.fisher_images is not None:
+        _check_disjoint(paths, discovery.find(Path(options.fisher_images)))
     classifier = load_classifier(model)
     batching.require_readable(paths, classifier, folder)
-    parent = earlier_runs.read(model, chosen.unit) if chosen.price else None
+    parent = earlier_runs.read(model, options.unit) if options.price else None
     ledger_options.require_guarantee(parent is None or parent.private)
-    admission = _admit(records, ledger_options, chosen)
+    admission = _admit(records, ledger_options, options)
     records = [
         record._replace(admitted=admitted)
         for record, admitted in zip(records, admission.admitted, strict=True)
     ]
-    new_records = parent is not None and earlier_runs.records_are_new(
-        parent, admission, declared=new_records, model=model
-    )
+    if parent is not None:
+        new_records = earlier_runs.records_are_new(parent, admission, declared=new_records, model=model)
 
-    adapter = chosen.adapter_for(classifier, len(records))
-    assert adapt_options.price_of(adapter.privacy) == chosen.price  # what is claimed is what is drawn
-    online: list[Prediction] = []
-    pieces = chosen.pieces(classifier)
-    size = chosen.batch_size // pieces
-    if chosen.method == "default" and adapter.privacy:  # its steps are set for windows of this size
-        size = min(size, adapter.privacy.batch_size)
-    stream = Stream(
-        adapter,
-        classifier,
-        _precision.cast(classifier.params, chosen.precision),
-        size,
-        chosen.batches_per_update * pieces,
-        lambda paths, readable, logits: online.extend(
-            predicting.from_logits(paths, readable, logits, classifier.labels, folder)
-        ),
-    )
-    state = (stream.of_people if chosen.group_by else stream.of_images)(
-        batching.shuffled(records, chosen.insecure_seed)
-    )
+    adapter = options.adapter_for(classifier, len(records))
+    assert adapt_options.price_of(adapter.privacy) == options.price  # the charge matches the noise
+    state, online = _adapt(adapter, classifier, records, folder, options)
 
     files.require_new(out)  # again, so that a name taken or a disk filled during the work costs no budget
-    record = admission.charge(chosen.record(adapter))
-    record = chains.composed(parent, record, new_records=new_records) if parent else record
-    with paid_for(record):
+    privacy = admission.charge(options.record(adapter))
+    if parent is not None:
+        privacy = chains.composed(parent, privacy, new_records=new_records)
+    with paid_for(privacy):
         with files.staged(out) as draft:
             classifier.save(adapter.merge(classifier.params, state), draft)
-            record.write(draft)
+            privacy.write(draft)
         if predictions is not None:
             predicting.write(Path(predictions), online)
         if report is not None:
             stream_plot.write(Path(report), online)
-    return Adaptation(record.to_dict(), online, len(records))
+    return Adaptation(privacy.to_dict(), online, len(records))
+
+
+def _check_outputs(
+    out: Path,
+    *,
+    model: str | Path,
+    predictions: str | Path | None,
+    report: str | Path | None,
+    ledger: str | Path | None,
+) -> None:
+    """Raises unless every output can be written, and none that is sensitive would be shared with a model."""
+    for path in (out, predictions, report):
+        if path is not None:
+            files.require_new(Path(path))
+    files.require_apart(out, predictions, report, ledger)
+    if Path(model, privacy_record.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
+        files.require_apart(Path(model), predictions, report, ledger)
+    if report is not None:
+        figures.require_possible(Path(report))
+
+
+def _adapt(
+    adapter: Adapter, classifier: Classifier, records: Sequence[Record], folder: Path, options: AdaptOptions
+) -> tuple[AdapterState, list[Prediction]]:
+    """Passes the records through the adapter in a secret order. Returns its last state and predictions."""
+    steps_per_batch = options.steps_per_batch(classifier)
+    batch_size = options.batch_size // steps_per_batch
+    if options.method == "default" and adapter.privacy:  # its step size assumes updates of this many records
+        batch_size = min(batch_size, adapter.privacy.batch_size)
+    online: list[Prediction] = []
+    loop = AdaptLoop(
+        adapter=adapter,
+        classifier=classifier,
+        params=_precision.cast(classifier.params, options.precision),
+        batch_size=batch_size,
+        window=options.batches_per_update * steps_per_batch,
+        on_logits=lambda paths, readable, logits: online.extend(
+            predicting.from_logits(paths, readable, logits, classifier.labels, folder)
+        ),
+    )
+    stream = batching.shuffled(records, options.insecure_seed)
+    state = loop.over_people(stream) if options.group_by else loop.over_images(stream)
+    return state, online
 
 
 def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
@@ -120,15 +147,15 @@ def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
 
 
-def _admit(records: Sequence[Record], ledger_options: LedgerOptions, chosen: Settings) -> Admission:
-    if ledger_options.ledger is None:  # a ledger stops the run at a copy
+def _admit(records: Sequence[Record], ledger_options: LedgerOptions, options: AdaptOptions) -> Admission:
+    if ledger_options.ledger is None:  # with a ledger, a copy stops the run
         _warn_of_copies(records)
     admission = ledger_options.admit(
         [record.id for record in records],
         command="adapt",
-        unit=chosen.unit,
-        price=chosen.price,
-        delta=chosen.delta,
+        unit=options.unit,
+        price=options.price,
+        delta=options.delta,
         files=((record.id, path) for record in records for path in record.paths),
     )
     if not any(admission.admitted):
@@ -139,9 +166,9 @@ def _admit(records: Sequence[Record], ledger_options: LedgerOptions, chosen: Set
 
 
 def _warn_of_copies(records: Sequence[Record]) -> None:
-    """Tells the operator, and only the operator: the reported epsilon never depends on content."""
-    slots = {path: slot for slot, record in enumerate(records) for path in record.paths}
-    for group in discovery.copies(list(slots)):
-        if len({slots[path] for path in group}) > 1:
+    """Only warns, because the reported epsilon must never depend on the images' content."""
+    record_of = {path: index for index, record in enumerate(records) for path in record.paths}
+    for group in discovery.copies(list(record_of)):
+        if len({record_of[path] for path in group}) > 1:
             shown = ", ".join(map(str, group[:5]))
             messages.warn(f"{len(group)} copies of one image count as separate records: {shown}")

@@ -1,8 +1,9 @@
 """Passing a folder's records through an adapter, in batches of one fixed size."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,63 +18,82 @@ from tta_jax.models._classifier import Classifier
 PyTree = Any
 
 
-class Stream(NamedTuple):
-    """Both methods return the last state. Nothing but the records' order decides who has which slot."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptLoop:
+    """Adapts to a stream of records. Their order alone decides each one's batch, and its slot in it.
+
+    Attributes:
+        params: The classifier's parameters, in the precision to compute with.
+        batch_size: The number of records in a batch.
+        window: The stream is padded to a multiple of this many batches.
+        on_logits: Called after each batch with its paths, which of them were readable, and their logits.
+    """
 
     adapter: Adapter
     classifier: Classifier
-    params: PyTree  # the classifier's, in the precision to compute with
-    size: int  # records in a batch
-    window: int  # the stream is padded to a multiple of this many batches
-    observe: Callable[[Sequence[Path], np.ndarray, Any], None]  # gets paths, which are readable, and logits
+    params: PyTree
+    batch_size: int
+    window: int
+    on_logits: Callable[[Sequence[Path], np.ndarray, Any], None]
 
-    def of_images(self, records: Sequence[Record]) -> AdapterState:
-        devices, step = LocalDevices(self.size), jax.jit(self.adapter.step)
+    def over_images(self, records: Sequence[Record]) -> AdapterState:
+        """The last state, after a stream in which each record is one image."""
+        devices, step = LocalDevices(self.batch_size), jax.jit(self.adapter.step)
         params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
-        groups = batching.cut(records, self.size, self.window)
-        batches = batching.read([_paths(group) for group in groups], self.classifier, self.size, "Adapting")
+        groups = batching.cut(records, self.batch_size, self.window)
+        batches = batching.read(list(map(_paths, groups)), self.classifier, self.batch_size, "Adapting")
         for group, batch in zip(groups, batches, strict=True):
-            state, logits = step(
-                params, state, *devices.split((batch.pixels, batch.readable & self._admitted(group)))
-            )
-            self.observe(_paths(group), batch.readable, logits)
+            pixels, mask = devices.split((batch.pixels, batch.readable & self._admitted(group)))
+            state, logits = step(params, state, pixels, mask)
+            self.on_logits(_paths(group), batch.readable, logits)
         return state
 
-    def of_people(self, people: Sequence[Record]) -> AdapterState:
-        lanes = min(batching.microbatch_size(self.classifier), self.size)
-        by_person = per_person_step.ByPerson(self.adapter, self.size, lanes)
+    def over_people(self, people: Sequence[Record]) -> AdapterState:
+        """The last state, after a stream of people. A batch's images pass through the model in chunks."""
+        lanes = min(batching.microbatch_size(self.classifier), self.batch_size)
+        by_person = per_person_step.ByPerson(self.adapter, self.batch_size, lanes)
         devices, add, finish = LocalDevices(lanes), jax.jit(by_person.add), jax.jit(by_person.finish)
         params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
-        empty, groups = devices.copy(by_person.start(state)), batching.cut(people, self.size, self.window)
+        empty = devices.copy(by_person.start(state))
+        groups = batching.cut(people, self.batch_size, self.window)
         layouts = [
             list(per_person_step.chunks([len(person.paths) for person in group], lanes)) for group in groups
         ]
-        reads = [
-            [group[slot].paths[image] if slot >= 0 else None for slot, image in zip(*places[:2], strict=True)]
+        paths_by_chunk = [
+            _paths_in_chunk(group, places)
             for group, layout in zip(groups, layouts, strict=True)
             for places in layout
         ]
-        batches = batching.read(reads, self.classifier, lanes, "Adapting")
+        chunks = batching.read(paths_by_chunk, self.classifier, lanes, "Adapting")
         for group, layout in zip(groups, layouts, strict=True):
             pending, admitted = empty, self._admitted(group)
-            seen: dict[Path | None, tuple[bool, np.ndarray]] = {}
+            readable_of: dict[Path | None, bool] = {}
+            logits_of: dict[Path | None, np.ndarray] = {}
             for places in layout:
-                batch = next(batches)
-                pixels, mask = devices.split((batch.pixels, batch.readable & admitted[places.slot]))
+                chunk = next(chunks)
+                pixels, mask = devices.split((chunk.pixels, chunk.readable & admitted[places.slot]))
                 pending, logits = add(params, state, pending, pixels, places, mask)
-                seen.update(
-                    zip(batch.paths, zip(batch.readable, np.asarray(logits), strict=True), strict=True)
-                )
+                readable_of.update(zip(chunk.paths, chunk.readable, strict=True))
+                logits_of.update(zip(chunk.paths, np.asarray(logits), strict=True))
             state = finish(params, state, pending)
             if paths := _paths(group):
-                readable, logits = map(np.array, zip(*(seen[path] for path in paths), strict=True))
-                self.observe(paths, readable, logits)
-        next(batches, None)  # ends the progress bar
+                readable = np.array([readable_of[path] for path in paths])
+                self.on_logits(paths, readable, np.array([logits_of[path] for path in paths]))
+        next(chunks, None)  # ends the progress bar
         return state
 
     def _admitted(self, group: Sequence[Record]) -> np.ndarray:
-        return np.array([record.admitted for record in group] + [False] * (self.size - len(group)))
+        """bool[batch_size]: the slots to learn from. Padding is False."""
+        admitted = np.zeros(self.batch_size, bool)
+        admitted[: len(group)] = [record.admitted for record in group]
+        return admitted
 
 
 def _paths(records: Sequence[Record]) -> list[Path]:
     return [path for record in records for path in record.paths]
+
+
+def _paths_in_chunk(people: Sequence[Record], places: per_person_step.Places) -> list[Path | None]:
+    """The image in each lane of a chunk; None for an idle lane."""
+    lanes = zip(places.slot, places.image, strict=True)
+    return [people[slot].paths[image] if slot >= 0 else None for slot, image in lanes]

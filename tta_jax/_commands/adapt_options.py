@@ -21,7 +21,7 @@ from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier, early_norms
 
 MAX_BATCH_SIZE = 4096
-_LEAST_PIECE = 64
+_MIN_RECORDS_PER_STEP = 64
 
 _NOT_COVERED = {
     "image": (
@@ -41,7 +41,7 @@ _NEVER_COVERED = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class AdaptOptions:
     """The options of `dp-tta adapt`, under the same names. Either `epsilon` or `no_privacy` is required."""
 
     epsilon: float | None = None
@@ -101,66 +101,75 @@ class Settings:
     def batches_per_update(self) -> int:
         return self.window or math.ceil(step_size.RECORDS_PER_UPDATE / self.batch_size)
 
-    def pieces(self, classifier: Classifier) -> int:
-        """In how many equal steps a named method reads a batch, to save memory.
+    def steps_per_batch(self, classifier: Classifier) -> int:
+        """Into how many equal steps a named method splits a batch, to save memory.
 
-        Only the private forms can take pieces: in the original ones, a batch's examples act on each other.
+        Only the private forms can split one: in the original forms, a batch's examples act on each other.
         """
         if self.epsilon is None or self.method == "default":
             return 1
-        least = max(_LEAST_PIECE, batching.microbatch_size(classifier))
-        return max((n for n in range(1, self.batch_size // least + 1) if self.batch_size % n == 0), default=1)
+        most_steps = self.batch_size // max(_MIN_RECORDS_PER_STEP, batching.microbatch_size(classifier))
+        return max((steps for steps in range(1, most_steps + 1) if self.batch_size % steps == 0), default=1)
 
     def _privacy(self) -> Privacy:
-        sum_of: dict[str, Any] = {
-            "clip_norm": step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm,
-            "batch_size": self.batch_size * self.batches_per_update,
-        }
-        if self.epsilon is None:
-            return None if self.clip_norm is None else dp_jax.ClipOnly(**sum_of)
-        gaussian = dp_jax.Gaussian.calibrate(self.epsilon, delta=self.delta, **sum_of)
-        return dataclasses.replace(gaussian, insecure_seed=self.insecure_seed)
+        clip_norm = step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm
+        records_per_update = self.batch_size * self.batches_per_update
+        if self.epsilon is not None:
+            gaussian = dp_jax.Gaussian.calibrate(
+                self.epsilon, delta=self.delta, clip_norm=clip_norm, batch_size=records_per_update
+            )
+            return dataclasses.replace(gaussian, insecure_seed=self.insecure_seed)
+        if self.clip_norm is not None:
+            return dp_jax.ClipOnly(clip_norm=clip_norm, batch_size=records_per_update)
+        return None
 
     def adapter_for(self, classifier: Classifier, records: int) -> Adapter:
-        privacy, microbatch_size = self._privacy(), batching.microbatch_size(classifier)
+        """The adapter for a stream of this many records."""
         if self.method == "default":
-            slots = max(records, step_size.RECORDS_PER_UPDATE)  # a shorter stream is padded
-            noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
-            classes = len(classifier.labels)
-            if self.balanced and not factory.balances(noise, records, classes):
-                messages.warn(
-                    f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
-                )
-            return factory.build(
-                classifier.apply,
-                noise,
-                slots,
-                classes,
-                self.balanced,
-                None,
-                microbatch_size,
-                self.insecure_seed,
+            return self._default_adapter(classifier, records)
+        return self._named_adapter(classifier, records)
+
+    def _default_adapter(self, classifier: Classifier, records: int) -> Adapter:
+        privacy, classes = self._privacy(), len(classifier.labels)
+        noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
+        if self.balanced and not factory.balances(noise, records, classes):
+            messages.warn(
+                f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
             )
+        return factory.build(
+            classifier.apply,
+            noise_multiplier=noise,
+            records=max(records, step_size.RECORDS_PER_UPDATE),  # a shorter stream is padded
+            classes=classes,
+            balanced=self.balanced,
+            trainable=None,
+            microbatch_size=batching.microbatch_size(classifier),
+            insecure_seed=self.insecure_seed,
+        )
+
+    def _named_adapter(self, classifier: Classifier, records: int) -> Adapter:
+        privacy = self._privacy()
         if privacy is not None and self.learning_rate is None:
             optimizer = step_size.sgd(privacy, records)
         else:
-            published = 0.001 * self.batch_size * self.batches_per_update / 64
-            optimizer = optax.sgd(self.learning_rate or published, step_size.MOMENTUM)
-        penalty = (
-            {"fisher": public_fisher(classifier, Path(self.fisher_images))} if self.fisher_images else {}
-        )
+            published_rate = 0.001 * self.batch_size * self.batches_per_update / 64  # 0.001 for 64 records
+            optimizer = optax.sgd(self.learning_rate or published_rate, step_size.MOMENTUM)
+        if self.fisher_images is None:
+            method = METHODS[self.method]()
+        else:
+            method = METHODS[self.method](fisher=public_fisher(classifier, Path(self.fisher_images)))
         return adapter(
             classifier.apply,
-            METHODS[self.method](**penalty),
+            method,
             optimizer,
             privacy=privacy,
             trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
-            window=self.batches_per_update * self.pieces(classifier),
-            microbatch_size=microbatch_size,
+            window=self.batches_per_update * self.steps_per_batch(classifier),
+            microbatch_size=batching.microbatch_size(classifier),
         )
 
     def record(self, used: Adapter) -> PrivacyRecord:
-        """The guarantee, computed from the very mechanism that drew the noise."""
+        """The guarantee, computed from the mechanism that drew the noise and not from these options."""
         mechanism: dict[str, Any] = {"name": "none", "method": self.method}
         privacy, epsilon = used.privacy, used.epsilon(delta=self.delta)
         if privacy is not None:
@@ -176,8 +185,9 @@ class Settings:
                 "correlation": privacy.correlation,
                 "seeded": privacy.insecure_seed is not None,
             }
-        fisher = ("the images given as --fisher-images",) if self.fisher_images else ()
-        limits = _NOT_COVERED[self.unit] + _NEVER_COVERED + fisher
+        limits: tuple[str, ...] = _NOT_COVERED[self.unit] + _NEVER_COVERED
+        if self.fisher_images is not None:
+            limits += ("the images given as --fisher-images",)
         return PrivacyRecord(
             epsilon=epsilon,
             delta=self.delta,
@@ -189,16 +199,19 @@ class Settings:
 
 
 def price_of(privacy: Privacy) -> Price | None:
+    """What a run with this mechanism costs a record; None if it has no guarantee."""
     if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier and privacy.insecure_seed is None:
         return Price.of_sums(privacy.noise_multiplier)
     return None
 
 
 def public_fisher(classifier: Classifier, folder: Path) -> Any:
+    """EATA's Fisher information, from a folder of public images."""
     paths = discovery.find(folder)
     batching.require_readable(paths, classifier, folder)
-    # Shuffled, since a batch of one class has a far larger mean gradient than beta expects.
-    batches = batching.batches(batching.shuffled(paths, 0), classifier, 64, "Reading the public images")
+    # Shuffled, since a batch of one class has a far larger mean gradient than EATA's beta expects.
+    groups = batching.cut(batching.shuffled(paths, insecure_seed=0), 64)
+    batches = batching.read(groups, classifier, 64, "Reading the public images")
     return fisher_information(
         classifier.apply,
         classifier.params,

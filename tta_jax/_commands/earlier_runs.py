@@ -8,7 +8,7 @@ from accounting._shared import Admission, chains
 
 
 def read(model: str | Path, unit: str) -> PrivacyRecord | None:
-    """Its privacy record, from a folder or the Hub. Raises if a run per `unit` cannot be composed with it."""
+    """The model's privacy record, if it has one. Raises if a run per `unit` cannot be composed with it."""
     path, sure = hub.look_for(model, privacy_record.FILE_NAME)
     if path is None:
         if not sure:
@@ -26,7 +26,7 @@ def read(model: str | Path, unit: str) -> PrivacyRecord | None:
 def records_are_new(
     parent: PrivacyRecord, admission: Admission, *, declared: bool, model: str | Path
 ) -> bool:
-    """Whether no record of this run was in any run behind `parent`. Tells the operator what follows."""
+    """Whether none of this run's records was used to make `parent`, by the ledger or as `declared`."""
     if not parent.private:
         messages.warn(f"{model} was adapted without a guarantee, so the new model has none either")
         return False

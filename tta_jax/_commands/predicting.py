@@ -16,9 +16,16 @@ from tta_jax.models._classifier import Classifier, load_classifier
 
 
 class Prediction(NamedTuple):
-    """One image's most likely class. For an unreadable image, all but `path` is None."""
+    """One image's most likely class. For an unreadable image, all but `path` are None.
 
-    path: str  # within the folder
+    Attributes:
+        path: The image's path within the folder, with forward slashes.
+        class_index: The position of the class among the model's labels.
+        label: The name of that class.
+        confidence: The probability that the model gives it, to six decimal places.
+    """
+
+    path: str
     class_index: int | None = None
     label: str | None = None
     confidence: float | None = None
@@ -28,16 +35,20 @@ def from_logits(
     paths: Sequence[Path], readable: np.ndarray, logits: jax.Array, labels: Sequence[str], folder: Path
 ) -> Iterator[Prediction]:
     probabilities = np.asarray(objectives.probabilities(logits))
-    for path, was_read, p in zip(paths, readable, probabilities, strict=False):  # padding has no path
-        name, best = path.relative_to(folder).as_posix(), int(p.argmax())
-        yield Prediction(name, best, labels[best], round(float(p[best]), 6)) if was_read else Prediction(name)
+    for path, was_read, row in zip(paths, readable, probabilities, strict=False):  # padding has no path
+        name, best = path.relative_to(folder).as_posix(), int(row.argmax())
+        if was_read:
+            yield Prediction(name, best, labels[best], round(float(row[best]), 6))
+        else:
+            yield Prediction(name)
 
 
 def predict(classifier: Classifier, paths: Sequence[Path], folder: Path, precision: str) -> list[Prediction]:
     batching.require_readable(paths, classifier, folder)
     apply, size, devices = jax.jit(classifier.apply), batching.microbatch_size(classifier), LocalDevices()
     params = devices.copy(_precision.cast(classifier.params, precision))
-    groups, predictions = batching.cut(paths, size), list[Prediction]()
+    groups = batching.cut(paths, size)
+    predictions: list[Prediction] = []
     for group, batch in zip(groups, batching.read(groups, classifier, size, "Predicting"), strict=True):
         logits = apply(params, devices.split(batch.pixels))
         predictions += from_logits(group, batch.readable, logits, classifier.labels, folder)

@@ -18,10 +18,11 @@ from tta_jax.models._classifier import Classifier
 
 T = TypeVar("T")
 
-_READERS = min(8, os.cpu_count() or 1)
+_THREADS = min(8, os.cpu_count() or 1)
+_PIXELS_IN_CPU_CACHE = 2 * 224 * 224
 
 
-class Batch(NamedTuple):
+class ImageBatch(NamedTuple):
     paths: Sequence[Path | None]
     pixels: np.ndarray  # [B, H, W, C]; B does not shrink at the end of the stream
     readable: np.ndarray  # bool[B]; False for padding too
@@ -39,38 +40,36 @@ def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path
 
 def microbatch_size(classifier: Classifier) -> int:
     """How many images to send through a model at once. A CPU is fastest with what fits its cache."""
-    fitting = 2 * 224 * 224 // (classifier.input_shape[0] * classifier.input_shape[1])
-    return LocalDevices().count * (max(1, min(64, fitting)) if jax.default_backend() == "cpu" else 64)
+    per_device = 64
+    if jax.default_backend() == "cpu":
+        height, width = classifier.input_shape[:2]
+        per_device = max(1, min(per_device, _PIXELS_IN_CPU_CACHE // (height * width)))
+    return LocalDevices().count * per_device
 
 
 def cut(records: Sequence[T], size: int, window: int = 1) -> list[Sequence[T]]:
-    """Groups of `size` in order, then short or empty ones up to a whole number of windows of `window`."""
+    """Cuts `records` into groups of `size`, and adds empty groups up to a multiple of `window` groups."""
     slots = math.ceil(len(records) / (size * window)) * size * window
     return [records[start : start + size] for start in range(0, slots, size)]
 
 
-def batches(
-    paths: Sequence[Path], classifier: Classifier, size: int, description: str, window: int = 1
-) -> Iterator[Batch]:
-    """Reads `paths` in order, then pads to a whole number of windows of `window` batches."""
-    return read(cut(paths, size, window), classifier, size, description)
-
-
 def read(
     groups: Sequence[Sequence[Path | None]], classifier: Classifier, size: int, description: str
-) -> Iterator[Batch]:
+) -> Iterator[ImageBatch]:
     """Each group as a batch, padded to `size`. None in a group is padding too.
 
     An unreadable image keeps its slot, so that no other image changes batch. Threads decode the next batch
     while the caller works on this one.
     """
-    with ThreadPoolExecutor(_READERS) as readers:
+    with ThreadPoolExecutor(_THREADS) as pool:
         decoded = (
-            readers.map(lambda path: path and file_types.read(path, classifier), group) for group in groups
+            pool.map(lambda path: path and file_types.read(path, classifier), group) for group in groups
         )
         coming = next(decoded)
         for group in messages.progress(groups, description):
-            batch = Batch(group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool))
+            batch = ImageBatch(
+                group, np.zeros((size, *classifier.input_shape), np.float32), np.zeros(size, bool)
+            )
             for slot, pixels in enumerate(coming):
                 if isinstance(pixels, Exception):
                     messages.warn(f"cannot read {group[slot]}: {pixels}")

@@ -14,7 +14,7 @@ def imagenet_wnids() -> list[str]:
 
 
 def true_classes(paths: Sequence[Path], folder: Path, labels: Sequence[str]) -> list[int]:
-    """Each image's class, from the first folder under `folder`, and never from the folders' order."""
+    """Each image's class, from the name of its first-level folder, and never from the folders' order."""
     if loose := [path for path in paths if path.parent == folder]:
         raise ValueError(f"{loose[0]} has no class: put each image in a folder named after its class")
     names = [path.relative_to(folder).parts[0] for path in paths]
@@ -26,6 +26,7 @@ def _class_of(name: str, labels: Sequence[str]) -> int:
     wnids = imagenet_wnids() if len(labels) == len(imagenet_wnids()) else []
     # Where labels are themselves numbers, a number that is no label must not be taken for an index.
     numbered = any(label.isdecimal() and int(label) != i for i, label in enumerate(labels))
+    # The classes that the name could mean, from the strictest way of reading it to the loosest.
     readings = (
         [i for i, label in enumerate(labels) if label == name],
         [i for i, label in enumerate(labels) if _plain(label) == _plain(name)],

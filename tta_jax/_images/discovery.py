@@ -12,7 +12,9 @@ from tta_jax._images import file_types
 
 
 class Record(NamedTuple):
-    id: str  # public, and from names alone
+    """What the guarantee protects, and what fills one slot of a batch: an image, or a person's images."""
+
+    id: str  # public, and made from names alone
     paths: Sequence[Path]
     admitted: bool = True  # otherwise it keeps its slot and is predicted, but nothing is learned from it
 
@@ -39,9 +41,10 @@ def find(folder: Path) -> list[Path]:
 
 
 def _files(top: Path) -> Iterator[Path]:
-    """Those that are not hidden. Reading a folder twice would use its records twice, so each is read once.
+    """The files that are not hidden. Each folder is visited once, or its records would be used twice.
 
-    Links are followed last, and the widest first, so that a link takes no part of another person's folder.
+    Links are followed after real folders, and the link with the shallowest target first. Otherwise a link
+    into one person's folder could be visited first, and those images would count as another person's.
     """
     seen, waiting = set(), [(0, top)]
     while waiting:

@@ -16,8 +16,8 @@ import accounting
 import dp_jax
 import tta_jax
 from tta_jax._cli import main
-from tta_jax._commands.adapt_loop import Stream
-from tta_jax._commands.adapt_options import Settings
+from tta_jax._commands.adapt_loop import AdaptLoop
+from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._images.discovery import Record
 
 OLD = Path(__file__).parents[1] / "adapted_v1"
@@ -42,12 +42,12 @@ def streams(monkeypatch):
     """Skips the model's passes, where only the accounting is in question. Lists each run's records."""
     seen = []
 
-    def skip(stream, records):
+    def skip(loop, records):
         seen.append(records)
-        return stream.adapter.init(stream.classifier.params)
+        return loop.adapter.init(loop.classifier.params)
 
-    for name in ("of_images", "of_people"):
-        monkeypatch.setattr(Stream, name, skip)
+    for name in ("over_images", "over_people"):
+        monkeypatch.setattr(AdaptLoop, name, skip)
     return seen
 
 
@@ -218,8 +218,10 @@ def test_a_mistake_costs_no_budget_and_no_work(adapt, streams, options, cause):
 def test_people_are_counted_and_all_their_images_predicted(
     adapt, golden, photos, monkeypatch, on_every_device
 ):
-    sizes, adapter_for = [], Settings.adapter_for
-    monkeypatch.setattr(Settings, "adapter_for", lambda *given: sizes.append(given[2]) or adapter_for(*given))
+    sizes, adapter_for = [], AdaptOptions.adapter_for
+    monkeypatch.setattr(
+        AdaptOptions, "adapter_for", lambda *given: sizes.append(given[2]) or adapter_for(*given)
+    )
     (photos / "cat" / "3.png").write_bytes(b"not an image")
     options = ["--epsilon", 10, "--group-by", "folder", "--predictions", "online.csv", *LEDGER]
     with on_every_device():
@@ -246,12 +248,19 @@ def test_a_spent_record_is_an_empty_slot_and_moves_no_other(tiny, golden, photos
     broken.write_bytes(b"not an image")
     privacy = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=2, insecure_seed=0)
     adapter = tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(1.0), privacy=privacy)
-    stream = Stream(adapter, classifier, tiny.params, 2, 1, lambda *_: None)
+    loop = AdaptLoop(
+        adapter=adapter,
+        classifier=classifier,
+        params=tiny.params,
+        batch_size=2,
+        window=1,
+        on_logits=lambda *_: None,
+    )
     each = 1 if unit == "images" else 2
     others = [Record("", paths[start : start + each]) for start in range(0, 8, 2)]
 
     def model(record):
-        state = getattr(stream, f"of_{unit}")([others[0], record, *others[1:]])
+        state = getattr(loop, f"over_{unit}")([others[0], record, *others[1:]])
         assert state.batches == 3
         return np.concatenate(jax.tree.leaves(state.adapted))
 

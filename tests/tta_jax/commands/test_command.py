@@ -14,7 +14,7 @@ import tta_jax
 from _dp_io.privacy_record import PrivacyRecord
 from tta_jax._cli import main
 from tta_jax._commands import adapt_options
-from tta_jax._commands.adapt_options import Settings
+from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.method_names import METHODS
 from tta_jax._images import batching, discovery
 
@@ -82,9 +82,9 @@ def test_each_run_has_its_own_order_and_noise_and_a_record_that_ignores_content(
 def test_an_unreadable_image_keeps_its_slot_and_the_stream_is_padded_with_nothing(golden, photos):
     paths = discovery.find(photos)
     classifier = tta_jax.load_classifier(golden / "hf_vit")
-    whole = list(batching.batches(paths, classifier, 4, "", window=2))
+    whole = list(batching.read(batching.cut(paths, 4, window=2), classifier, 4, ""))
     paths[1].write_bytes(paths[1].read_bytes()[:60])
-    broken = list(batching.batches(paths, classifier, 4, "", window=2))
+    broken = list(batching.read(batching.cut(paths, 4, window=2), classifier, 4, ""))
     readable = np.concatenate([batch.readable for batch in broken])
     assert readable.tolist() == [True, False] + [True] * 8 + [False] * 6
     np.testing.assert_array_equal(
@@ -104,9 +104,14 @@ def test_images_are_found_once_each_by_name(photos):
     ]
 
 
-def test_a_seeded_run_repeats_and_says_that_it_is_not_private(adapt, tmp_path):
-    for out in ("first", "second"):
-        assert "NOT PRIVATE" in adapt("--epsilon", 1, "--insecure-seed", 987654321, out=out).out
+def test_a_seeded_default_run_repeats_at_any_batch_size_and_says_that_it_is_not_private(adapt, tmp_path):
+    many = tmp_path / "many"
+    many.mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)):
+        Image.fromarray(pixels).save(many / f"{index}.png")
+    for out, size in (("first", 64), ("second", 1024)):
+        options = ["--epsilon", 10, "--insecure-seed", 987654321, "--batch-size", size]
+        assert "NOT PRIVATE" in adapt(*options, out=out, images=many).out
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
     text = (tmp_path / "first" / "privacy.json").read_text()
     assert (json.loads(text)["private"], json.loads(text)["epsilon"]) == (False, None)
@@ -119,7 +124,7 @@ def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, golden, tmp_
     monkeypatch.setattr(batching, "microbatch_size", lambda _: 2)
     options = ["--epsilon", 10, "--insecure-seed", 0, "--method", "tent", "--batch-size", 4, "--window", 2]
     adapt(*options, out="whole")
-    monkeypatch.setattr(adapt_options, "_LEAST_PIECE", 1)
+    monkeypatch.setattr(adapt_options, "_MIN_RECORDS_PER_STEP", 1)
     adapt(*options, out="pieces")
     assert sizes == [4, 2]
     whole, pieces = (load_file(tmp_path / out / "model.safetensors") for out in ("whole", "pieces"))
@@ -127,7 +132,7 @@ def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, golden, tmp_
     moved = max(np.abs(whole[name] - source[name]).max() for name in source)
     assert max(np.abs(whole[name] - pieces[name]).max() for name in source) < moved / 1000
     classifier = tta_jax.load_classifier(golden / "hf_vit")
-    assert Settings(method="tent", no_privacy=True).pieces(classifier) == 1
+    assert AdaptOptions(method="tent", no_privacy=True).steps_per_batch(classifier) == 1
 
 
 def test_eata_with_public_images_and_without_privacy(adapt, golden, tmp_path):
@@ -144,8 +149,8 @@ def test_eata_with_public_images_and_without_privacy(adapt, golden, tmp_path):
 def test_every_method_reports_the_mechanism_that_it_uses(golden, method):
     classifier = tta_jax.load_classifier(golden / "timm_convnext")
     private, public = (
-        Settings(method=method, epsilon=2.0, batch_size=5),
-        Settings(method=method, no_privacy=True),
+        AdaptOptions(method=method, epsilon=2.0, batch_size=5),
+        AdaptOptions(method=method, no_privacy=True),
     )
     adapter = private.adapter_for(classifier, 10_000)
     assert private.record(adapter).epsilon == adapter.privacy.epsilon(delta=1e-6) == pytest.approx(2)
@@ -234,13 +239,3 @@ def test_a_version_1_privacy_record_still_opens():
     assert (record.epsilon, record.delta, record.unit) == (pytest.approx(10), 1e-6, "image")
     assert record.mechanism["noise_multiplier"] == pytest.approx(1.08217366)
     assert tta_jax.load_classifier(Path(__file__).parents[1] / "adapted_v1").labels[0] == "cat"
-
-
-def test_a_large_batch_size_does_not_change_what_the_default_learns(adapt, tmp_path):
-    many = tmp_path / "many"
-    many.mkdir()
-    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)):
-        Image.fromarray(pixels).save(many / f"{index}.png")
-    for size in (64, 1024):
-        adapt("--epsilon", 10, "--insecure-seed", 0, "--batch-size", size, out=str(size), images=many)
-    assert contents(tmp_path / "64") == contents(tmp_path / "1024")

@@ -57,8 +57,10 @@ def first_frame(file: BinaryIO) -> tuple[Dataset, np.ndarray]:
     try:
         stored, properties = decoder.as_array(file, index=0, **options)
     except RuntimeError as error:  # one line for each plugin that failed, or for each missing one if all are
-        untried = "; ".join(decoder.missing_dependencies) if decoder.is_available else ""
-        raise ValueError(" ".join(str(error).split()) + (untried and f" (untried: {untried})")) from error
+        cause = " ".join(str(error).split())
+        if decoder.is_available and decoder.missing_dependencies:
+            cause += f" (untried: {'; '.join(decoder.missing_dependencies)})"
+        raise ValueError(cause) from error
     colours = properties["photometric_interpretation"]
     if stored.ndim == 3 and colours not in ("RGB", "YBR_ICT", "YBR_RCT"):  # JPEG 2000 undoes the last two
         raise ValueError(f"its colours, {colours}, cannot be converted; export it as RGB")

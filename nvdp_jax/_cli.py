@@ -1,15 +1,15 @@
-"""The `nvdp` command."""
+"""The `nvdp` command. Whatever needs JAX or NumPy is imported on first use, so that `--help` is quick."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import nvdp_jax
 from _dp_io import cli, files, messages
-from _dp_io.files import require_apart
-from _dp_io.tables import reading
-from _dp_nn import compile_cache
-from nvdp_jax import Model, Receiver, Release, _cli_output, fit, train
+from _dp_io.privacy_record import PrivacyRecord
+from nvdp_jax import _cli_output
 
 app = cli.new_app("Share texts or speech as noisy vectors, with local differential privacy for each row.")
 
@@ -61,7 +61,7 @@ def train_command(
     fine_tune: Annotated[bool, _option("Train the encoder too.", "--fine-tune")] = False,
     epochs: Annotated[int | None, _option("Passes over DATA.")] = None,
     learning_rate: Annotated[float | None, _option("For fine-tuning, paper and vib.")] = None,
-    mean_norm: Annotated[float | None, _option("paper: the greatest norm of a slot's mean.")] = None,
+    mean_norm: Annotated[float | None, _option("paper: the greatest norm of a component's mean.")] = None,
     alpha_max: Annotated[float | None, _option("paper: the greatest pseudo-count.")] = None,
     alpha_min: Annotated[float | None, _option("paper: the least pseudo-count; 0 by default.")] = None,
     skip_rules: Annotated[
@@ -87,39 +87,14 @@ def train_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
+    options = _forwarded(locals(), but=("data", "quoting", "out"))
+    options["skip_rules"] = skip_rules or ()
+    from _dp_io.tables import reading
+
     files.require_new(out)
+    _enable_compile_cache()
     table = reading.read(data, quoting=quoting)
-    model = train(
-        table,
-        encoder=encoder,
-        release_epsilon=release_epsilon,
-        delta=delta,
-        mechanism=mechanism,
-        text_columns=text_columns,
-        audio_column=audio_column,
-        label_column=label_column,
-        task=task,
-        task_agnostic=task_agnostic,
-        dim=dim,
-        slots=slots,
-        max_tokens=max_tokens,
-        fine_tune=fine_tune,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        mean_norm=mean_norm,
-        alpha_max=alpha_max,
-        alpha_min=alpha_min,
-        skip_rules=skip_rules or (),
-        no_clipping=no_clipping,
-        kl_weight=kl_weight,
-        freeze=freeze,
-        train_epsilon=train_epsilon,
-        train_delta=train_delta,
-        classes=classes,
-        score_range=score_range,
-        no_privacy=no_privacy,
-        insecure_seed=insecure_seed,
-    )
+    model = nvdp_jax.train(table, **options)
     model.save(out)
     if not (model.privacy.training and model.privacy.training.private):
         messages.warn(_TRAINING_IS_OPEN)
@@ -157,26 +132,11 @@ def release_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Turn texts or clips into noisy vectors. Columns default to those of training."""
+    options = _forwarded(locals(), but=("model", "out"))
     files.require_new(out)
-    require_apart(out, ledger)
-    release = Model.load(model).release(
-        data,
-        text_columns=text_columns,
-        audio_column=audio_column,
-        label_epsilon=label_epsilon,
-        label_column=label_column,
-        quoting=quoting,
-        group_by=group_by,
-        max_rows=max_rows,
-        ledger=ledger,
-        budget=budget,
-        budget_delta=budget_delta,
-        id_column=id_column,
-        skip_spent=skip_spent,
-        copies=copies,
-        no_privacy=no_privacy,
-        insecure_seed=insecure_seed,
-    )
+    files.require_apart(out, ledger)
+    _enable_compile_cache()
+    release = nvdp_jax.Model.load(model).release(**options)
     release.save(out)
     cli.report(
         {"out": str(out), "records": len(release), "privacy": release.privacy.to_dict()},
@@ -196,8 +156,9 @@ def predict_command(
 ) -> None:
     """Predict from a release. This needs no texts and no encoder."""
     files.require_new(predictions)
-    release = Release.load(file)
-    files.write_csv(predictions, *_cli_output.predictions(Receiver.load(model), release))
+    _enable_compile_cache()
+    release = nvdp_jax.Release.load(file)
+    files.write_csv(predictions, *_cli_output.predictions(nvdp_jax.Receiver.load(model), release))
     cli.report(
         {"predictions": str(predictions), "records": len(release)},
         f"Wrote {len(release)} predictions to {predictions}.",
@@ -219,15 +180,16 @@ def fit_command(
 ) -> None:
     """Train a head of your own on a release, with its randomised labels or with --labels."""
     files.require_new(out)
-    release = Release.load(file)
-    receiver = fit(release, labels, label_column=label_column, quoting=quoting, task=task)
+    _enable_compile_cache()
+    release = nvdp_jax.Release.load(file)
+    receiver = nvdp_jax.fit(release, labels, label_column=label_column, quoting=quoting, task=task)
     receiver.save(out)
     if labels is not None:
         messages.warn("The head does not protect the labels given as --labels.")
-    record = receiver._privacy or release.privacy
+    record = PrivacyRecord.read(out)
     cli.report(
         {"out": str(out), "records": len(release), "privacy": record.to_dict()},
-        f"Wrote {out}: from a release of {len(release)} rows to {receiver._task}.\n"
+        f"Wrote {out}: from a release of {len(release)} rows to {_cli_output.task(receiver)}.\n"
         f"The release: {_cli_output.guarantee(record)}",
         as_json=as_json,
     )
@@ -250,20 +212,25 @@ def evaluate_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Score a receiver on releases of labelled rows. The figures are not private."""
-    found = Model.load(model).evaluate(
-        data,
-        text_columns=text_columns,
-        audio_column=audio_column,
-        label_column=label_column,
-        quoting=quoting,
-        receiver=None if receiver is None else Receiver.load(receiver),
-        draws=draws,
-        no_privacy=no_privacy,
-        insecure_seed=insecure_seed,
+    options = _forwarded(locals(), but=("model", "receiver"))
+    _enable_compile_cache()
+    loaded = nvdp_jax.Model.load(model)
+    found = loaded.evaluate(
+        receiver=None if receiver is None else nvdp_jax.Receiver.load(receiver), **options
     )
     cli.report(_cli_output.evaluation_json(found), _cli_output.evaluation(found), as_json=as_json)
 
 
-def main() -> None:
+def _forwarded(arguments: Mapping[str, Any], *, but: tuple[str, ...]) -> dict[str, Any]:
+    """A command's arguments that the library takes under the same names. Call it before setting any local."""
+    return {name: value for name, value in arguments.items() if name not in (*but, "as_json")}
+
+
+def _enable_compile_cache() -> None:
+    from _dp_nn import compile_cache
+
     compile_cache.enable()
+
+
+def main() -> None:
     cli.run(app)

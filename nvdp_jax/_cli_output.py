@@ -1,17 +1,17 @@
-"""The results of `nvdp`, worded for a person or laid out for a program."""
+"""The results of `nvdp`, worded for a person or laid out for a program. Importing it loads no JAX."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
-from nvdp_jax._divergences.empirical import Empirical
-from nvdp_jax._model.evaluation import Evaluation
-from nvdp_jax._model.model import Model
-from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._model.release_file import Release
-from nvdp_jax._published import paper_networks
-from nvdp_jax._published.token_divergences import TokenEmpirical
+
+if TYPE_CHECKING:
+    from nvdp_jax import Evaluation, Model, Receiver, Release
+    from nvdp_jax._divergences.empirical import Empirical
+    from nvdp_jax._published.token_divergences import TokenEmpirical
 
 _METRICS = {
     "accuracy": "Accuracy",
@@ -23,16 +23,27 @@ _METRICS = {
 
 
 def guarantee(record: PrivacyRecord) -> str:
-    published = record.mechanism["name"] in paper_networks.NAMES
-    return record.summary() + " The published model has no certificate." * published
+    from nvdp_jax._published import paper_networks
+
+    if record.mechanism["name"] in paper_networks.NAMES:
+        return f"{record.summary()} The published model has no certificate."
+    return record.summary()
+
+
+def task(receiver: Receiver) -> str:
+    if receiver.score_range is None:
+        return f"the classes {', '.join(receiver.labels)}"
+    low, high = receiver.score_range
+    return f"scores from {low:g} to {high:g}"
 
 
 def model(trained: Model) -> str:
-    goal = trained._receiver._task if trained._receiver else "vectors for no task in particular"
+    inputs = " and ".join(trained.text_columns) or trained.audio_column
+    goal = "vectors for no task in particular" if trained.label_column is None else task(trained.receiver)
     privacy = trained.privacy
-    lead = "Its releases: " * privacy.private
+    releases = f"Its releases: {guarantee(privacy)}" if privacy.private else guarantee(privacy)
     weights = f"\nIts weights: {privacy.training.summary()}" if privacy.training else ""
-    return f"{' and '.join(trained._columns)} to {goal}.\n{lead}{guarantee(privacy)}{weights}"
+    return f"{inputs} to {goal}.\n{releases}{weights}"
 
 
 def predictions(receiver: Receiver, release: Release) -> tuple[Sequence[str], list[Sequence[object]]]:
@@ -56,6 +67,8 @@ def evaluation_json(found: Evaluation) -> dict[str, Any]:
 
 
 def evaluation(found: Evaluation) -> str:
+    from nvdp_jax._published.token_divergences import TokenEmpirical
+
     form = ".1%" if found.metric == "accuracy" else ".3f"
     scores = ", ".join(f"{_METRICS[name]} {value:{form}}" for name, value in found.metrics.items())
     lines = [f"{scores} on {found.records} rows."]

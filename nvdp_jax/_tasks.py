@@ -1,20 +1,21 @@
-"""What a receiver predicts: one of some classes, or a score."""
+"""What a receiver predicts: one of some classes, or a score. Each task has its loss and its metrics."""
 
-import dataclasses
 import math
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import optax
+from scipy import stats
 
-from _dp_io import checks
-from nvdp_jax import _metrics, _stored
+from _dp_io import checks, formats
 
-Loss = Callable[[Any, Any], jax.Array]  # outputs and goals to one loss a row
+Loss = Callable[[Any, Any], jax.Array]  # from outputs and goals to each row's loss
 
 _NEARLY_BALANCED = 1.5
 _LARGEST_SCORE = 1e30
@@ -24,8 +25,7 @@ def squared_error(outputs: jax.Array, goals: jax.Array) -> jax.Array:
     return jnp.mean((outputs - goals) ** 2, axis=-1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Classes:
+class Classes(msgspec.Struct, frozen=True, tag_field="task", tag="classification"):
     labels: tuple[str, ...]
 
     name: ClassVar = "classification"
@@ -49,13 +49,7 @@ class Classes:
         return [self.labels[index] for index in outputs.argmax(axis=1)]
 
     def metrics(self, truth: Sequence[str], outputs: np.ndarray) -> dict[str, float]:
-        return _metrics.of_classes(truth, self.predictions(outputs), self.labels)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"task": self.name, "labels": self.labels}
-
-    def __str__(self) -> str:
-        return f"the classes {', '.join(self.labels)}"
+        return class_metrics(truth, self.predictions(outputs), self.labels)
 
 
 def class_weights(targets: np.ndarray) -> np.ndarray:
@@ -67,9 +61,8 @@ def class_weights(targets: np.ndarray) -> np.ndarray:
     return counts.mean() / counts if counts.max() <= _NEARLY_BALANCED * counts.min() else np.ones(len(counts))
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    """Regression. A network's output is a score less `centre`, over `scale`."""
+class Scores(msgspec.Struct, frozen=True, tag_field="task", tag="regression"):
+    """Regression. A network's output is (score - centre) / scale."""
 
     low: float
     high: float
@@ -79,6 +72,11 @@ class Scores:
     name: ClassVar = "regression"
     outputs: ClassVar = 1
     loss = staticmethod(squared_error)
+
+    def __post_init__(self) -> None:
+        checks.number("centre", self.centre)
+        checks.positive("the range from low to high", self.high - self.low)
+        checks.positive("scale", self.scale)
 
     @staticmethod
     def parse(cell: str | None) -> float | None:
@@ -99,23 +97,39 @@ class Scores:
         return np.clip(scores, self.low, self.high).tolist()
 
     def metrics(self, truth: Sequence[float], outputs: np.ndarray) -> dict[str, float]:
-        return _metrics.of_scores(truth, self.predictions(outputs))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"task": self.name, **dataclasses.asdict(self)}
-
-    def __str__(self) -> str:
-        return f"scores from {self.low:g} to {self.high:g}"
+        return score_metrics(truth, self.predictions(outputs))
 
 
 Task = Classes | Scores
 
 
-def from_dict(stored: Mapping[str, Any]) -> Task:
-    if stored["task"] == Classes.name:
-        return Classes(_stored.texts(stored, "labels"))
-    if stored["task"] != Scores.name:
-        raise ValueError(f"unknown task {stored['task']!r}")
-    low, high, centre = (checks.number(key, stored[key]) for key in ("low", "high", "centre"))
-    checks.positive("high less low", high - low)
-    return Scores(low, high, centre, checks.positive("scale", stored["scale"]))
+def to_dict(task: Task) -> dict[str, Any]:
+    return {"task": task.name, **msgspec.structs.asdict(task)}
+
+
+def from_dict(stored: object, *, source: Path) -> Task:
+    either: Any = Task  # msgspec tells the two apart by the key "task"
+    return formats.decode(stored, either, source=source)
+
+
+def class_metrics(truth: Sequence[str], predicted: Sequence[str], labels: Sequence[str]) -> dict[str, float]:
+    """Accuracy; macro F1 over the classes that occur or are predicted; and for two labels, the last's F1."""
+    true, found = np.array(truth, object), np.array(predicted, object)
+
+    def f1(label: str) -> float:
+        hits = np.sum((true == label) & (found == label))
+        return float(2 * hits / max(np.sum(true == label) + np.sum(found == label), 1))
+
+    binary = {"f1": f1(labels[1])} if len(labels) == 2 else {}
+    macro = float(np.mean([f1(label) for label in sorted({*truth, *predicted})]))
+    return {"accuracy": float(np.mean(true == found)), **binary, "macro_f1": macro}
+
+
+def score_metrics(truth: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    """Pearson's and Spearman's correlations, which are 0 if either side is constant."""
+    if np.ptp(truth) == 0 or np.ptp(predicted) == 0:
+        return {"pearson": 0.0, "spearman": 0.0}
+    return {
+        "pearson": float(stats.pearsonr(truth, predicted).statistic),
+        "spearman": float(stats.spearmanr(truth, predicted).statistic),
+    }

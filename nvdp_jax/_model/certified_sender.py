@@ -1,33 +1,46 @@
-"""The owner's half of a certified model: a row's states, pooled to a few slots within public limits."""
+"""The sender of a certified model: it pools a row's states to a few vectors within public limits."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from _dp_io import formats, messages
 from _dp_io.privacy_record import PrivacyRecord
-from nvdp_jax import _stored
+from _dp_nn import tensor_map
+from accounting._shared import costs
 from nvdp_jax._columns.input_columns import Items
 from nvdp_jax._divergences.empirical import Empirical, measure
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._networks.pooling import Packed, Sender, sender_shapes
-from nvdp_jax._privacy.limits import PAPERS_ORDER, Bounds
+from nvdp_jax._model.sender import Outputs
+from nvdp_jax._networks.pooling import Packed, PoolingNetwork, sender_shapes
+from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.mechanisms import Mechanism
-from nvdp_jax._privacy.posteriors import Posterior, Sample, clip_posterior
+from nvdp_jax._privacy.posteriors import Posterior, Sample
 from nvdp_jax.encoders._encoder import Encoder
 
 
+class _Settings(msgspec.Struct):
+    mechanism: dict[str, Any]
+    paired: bool = False
+    averaged: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class PooledSender:
-    network: Sender
+class CertifiedSender:
+    """A `Sender` whose noise is added after its network, by the network's mechanism."""
+
+    network: PoolingNetwork
     variables: Any = dataclasses.field(repr=False)
-    training: PrivacyRecord | None = None
+    training: PrivacyRecord | None = None  # the guarantee of the weights, if DP-SGD trained them
+
+    always_noisy = False
 
     @property
     def row_shape(self) -> tuple[int, int]:
@@ -36,42 +49,42 @@ class PooledSender:
     def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
         return self.network.mechanism.record(no_privacy=no_privacy, seeded=seeded, training=self.training)
 
+    def cost(self) -> costs.Cost:
+        return self.network.mechanism.cost()
+
     def to_dict(self) -> dict[str, Any]:
         network = self.network
-        settings = {
-            "mechanism": network.mechanism.to_dict(),
-            "paired": network.paired,
-            "averaged": network.averaged,
-        }
-        return settings | ({"training": self.training.to_dict()} if self.training else {})
+        settings = _Settings(network.mechanism.to_dict(), paired=network.paired, averaged=network.averaged)
+        training = {"training": self.training.to_dict()} if self.training else {}
+        return msgspec.structs.asdict(settings) | training
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PooledSender":
+    def read(
+        cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder
+    ) -> "CertifiedSender":
+        settings = formats.decode(stored, _Settings, source=source)
         with formats.parsing(source):
-            network = Sender(
-                Mechanism.from_dict(stored["mechanism"]),
-                bool(stored.get("paired")),
-                bool(stored.get("averaged")),
-            )
+            mechanism = Mechanism.from_dict(settings.mechanism)
             training = PrivacyRecord.of_training(stored, source=source)
-        variables = _stored.read_variables(weights, sender_shapes(network, width=encoder.width))
+        network = PoolingNetwork(mechanism, paired=settings.paired, averaged=settings.averaged)
+        variables = tensor_map.read_variables(weights, sender_shapes(network, width=encoder.width))
         return cls(network, variables, training)
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
-        """Unusable rows stay at the fixed point, which is all zeros before clipping."""
+        """Each row's posterior. That of an unusable row is all zeros, which clipping makes a fixed point."""
         mechanism = self.network.mechanism
         shape = (len(items), *self.row_shape)
         mean, log_std = np.zeros((2, *shape), np.float32)
         fields: Any = (mean, log_std, np.zeros(shape[:2], np.float32) if mechanism.weighted else None)
         for batch in encoder.encode(items, layers):
             found = _send(self.network, self.variables, batch.states, batch.mask, batch.second)
-            lanes = np.flatnonzero(batch.usable)
+            usable = np.flatnonzero(batch.usable)
             for field, values in zip(fields, found, strict=True):
                 if field is not None:
-                    field[np.take(batch.rows, lanes)] = np.asarray(values)[lanes]
+                    field[np.take(batch.rows, usable)] = np.asarray(values)[usable]
         return Posterior(*fields)
 
-    def per_person(self, max_rows: int) -> "PooledSender":
+    def per_person(self, max_rows: int) -> "CertifiedSender":
         """The sender whose epsilon is split over a person's rows. Its means stay the same."""
         network = self.network
         return dataclasses.replace(
@@ -87,25 +100,26 @@ class PooledSender:
 
     def outputs(
         self, posterior: Posterior, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Iterator[np.ndarray]:
-        """The receiver's outputs for one release."""
-        yield receiver._outputs(self.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)[0])
+    ) -> Outputs:
+        sample, _ = self.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
+        return Outputs(receiver._outputs(sample))
 
     def measure(self, posterior: Posterior) -> Empirical | None:
         mechanism = self.network.mechanism
-        if not isinstance(mechanism.limits, Bounds):
+        if (clipped := mechanism.measured(posterior)) is None:
             return None
         with messages.busy("Comparing all pairs"):
-            return measure(
-                clip_posterior(posterior, mechanism.limits), order=PAPERS_ORDER, delta=mechanism.delta
-            )
+            return measure(clipped, order=PAPERS_ORDER, delta=mechanism.delta)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _send(sender: Sender, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray) -> Any:
+def _send(
+    sender: PoolingNetwork, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray
+) -> Any:
     """Each row's posterior, one row at a time.
 
-    In a batch, the last lanes round differently, and the lengths of other rows decide a row's lane.
+    In a batched product the last positions round differently, and other rows' lengths decide a row's
+    position, so one row could change the bits of another.
     """
 
     def send_row(row: Packed) -> Any:

@@ -41,15 +41,24 @@ class Evaluation(NamedTuple):
 def summarise(
     draws: Sequence[Mapping[str, float]],
     receiver_draws: Sequence[Mapping[str, float]],
+    *,
     records: int,
     certified: PrivacyRecord,
     empirical: Empirical | TokenEmpirical | None,
 ) -> Evaluation:
+    """Averages each draw's metrics, of which the first is the headline one."""
     values = {name: [draw[name] for draw in draws] for name in draws[0]}
     means = {name: float(np.mean(found)) for name, found in values.items()}
-    spreads = {name: float(np.std(found, ddof=1)) for name, found in values.items() if len(draws) > 1}
+    deviations = {name: float(np.std(found, ddof=1)) for name, found in values.items() if len(draws) > 1}
     metric = next(iter(means))
-    alone = float(np.mean([draw[metric] for draw in receiver_draws]))
     return Evaluation(
-        metric, means[metric], spreads.get(metric), records, certified, empirical, means, spreads, alone
+        metric=metric,
+        score=means[metric],
+        score_std=deviations.get(metric),
+        records=records,
+        certified=certified,
+        empirical=empirical,
+        metrics=means,
+        metrics_std=deviations,
+        receiver_score=float(np.mean([draw[metric] for draw in receiver_draws])),
     )

@@ -8,24 +8,23 @@ from typing import Any
 from _dp_io import checks, files, formats, messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_io.tables import reading
+from _dp_nn import tensor_map
 from accounting._shared import LedgerOptions, costs
-from nvdp_jax import _stored
 from nvdp_jax._columns import input_columns, label_columns
 from nvdp_jax._columns.id_columns import IdOptions
-from nvdp_jax._model import evaluation
-from nvdp_jax._model.certified_sender import PooledSender
+from nvdp_jax._model import evaluation, stored_settings
+from nvdp_jax._model.certified_sender import CertifiedSender
 from nvdp_jax._model.evaluation import Evaluation
 from nvdp_jax._model.receiver import FOLDER, NO_HEAD, Receiver
 from nvdp_jax._model.release_file import Release
+from nvdp_jax._model.sender import Sender
 from nvdp_jax._privacy.randomised_response import LabelNoise
-from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_sender import PaperSender
+from nvdp_jax._published import paper_sender
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
 
 _SENDER = "sender.safetensors"
 _ENCODER = "encoder"
-_FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,7 +46,7 @@ class Model:
     _receiver: Receiver | None
     _encoder: Encoder
     _layers: tuple[int, ...]
-    _sender: PooledSender | PaperSender
+    _sender: Sender
     _seeded: bool = False
 
     @property
@@ -70,7 +69,7 @@ class Model:
     def privacy(self) -> PrivacyRecord:
         """The guarantee of one release, with that of private training as its `training`.
 
-        A model fresh from a seeded `train` reports none.
+        A model that a seeded `train` has just returned reports none.
         """
         return self._sender.record(seeded=self._seeded)
 
@@ -121,8 +120,6 @@ class Model:
             )
         ledger_options.require_guarantee(not no_privacy and insecure_seed is None)
         if group_by is not None:
-            if not isinstance(sender, PooledSender):
-                raise ValueError("a published model has no epsilon to split; leave out --group-by")
             sender = sender.per_person(rows)
         table = reading.read(data, quoting=quoting)
         columns = input_columns.columns(
@@ -130,8 +127,8 @@ class Model:
         )
         noise, true = self._labels(table, label_epsilon, label_column, rows)
         cost = noise.cost(rows) if noise else costs.Cost()
-        if ledger is not None and isinstance(sender, PooledSender):
-            cost = cost.plus(sender.network.mechanism.cost())
+        if ledger is not None:
+            cost = cost.plus(sender.cost())
         admission = id_options.admit(
             table,
             columns,
@@ -143,7 +140,7 @@ class Model:
 
         items = _only(admission.admitted, self._items(table, columns))
         input_columns.warn_of_copies(items)
-        encoded: Any = sender.encode(self._encoder, items, self._layers)
+        encoded = sender.encode(self._encoder, items, self._layers)
         sample, privacy = sender.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
         labels = None
         if noise:
@@ -166,9 +163,14 @@ class Model:
         if self._receiver is None or self.label_column is None:
             raise ValueError("--label-epsilon needs a model's label set, and this model is task-agnostic")
         each = costs.share(checks.positive("the label epsilon", epsilon), rows)
-        noise, fate = LabelNoise(self._receiver._task, each), "get a random one"
+        noise, consequence = LabelNoise(self._receiver._task, each), "get a random one"
         return noise, label_columns.known(
-            table, column or self.label_column, noise.task, missing=fate, unknown=fate, needed=False
+            table,
+            column or self.label_column,
+            noise.task,
+            missing=consequence,
+            unknown=consequence,
+            needed=False,
         )
 
     def evaluate(
@@ -191,7 +193,7 @@ class Model:
         """
         checks.seed("insecure_seed", insecure_seed)
         draws = checks.integer("draws", draws)
-        if no_privacy and isinstance(self._sender, PaperSender) and self._sender.network.paper.noisy:
+        if no_privacy and self._sender.always_noisy:
             raise ValueError("a published model's noise is part of it; evaluate it without --no-privacy")
         reader = receiver or self.receiver
         reader._require_model(self.model_id)
@@ -206,33 +208,36 @@ class Model:
         items = self._items(table, columns)
         truth = [label for label in labels if label is not None]
         scored = [item for item, label in zip(items, labels, strict=True) if label is not None]
-        encoded: Any = self._sender.encode(self._encoder, scored, self._layers)
-        alone, whole = [], []
+        encoded = self._sender.encode(self._encoder, scored, self._layers)
+        model_metrics, receiver_metrics = [], []
         for draw in messages.progress(range(draws), "Scoring"):
             seed = None if insecure_seed is None else insecure_seed + draw
-            theirs, *own = self._sender.outputs(encoded, reader, no_privacy=no_privacy, insecure_seed=seed)
-            alone.append(task.metrics(truth, theirs))
-            whole.append(task.metrics(truth, own[0]) if own and receiver is None else alone[-1])
+            outputs = self._sender.outputs(encoded, reader, no_privacy=no_privacy, insecure_seed=seed)
+            receiver_metrics.append(task.metrics(truth, outputs.receiver))
+            if outputs.own is not None and receiver is None:
+                model_metrics.append(task.metrics(truth, outputs.own))
+            else:
+                model_metrics.append(receiver_metrics[-1])
         empirical = self._sender.measure(encoded) if len(truth) > 1 and not no_privacy else None
         certified = self._sender.record(no_privacy=no_privacy, seeded=insecure_seed is not None)
-        return evaluation.summarise(whole, alone, len(truth), certified, empirical)
+        return evaluation.summarise(
+            model_metrics, receiver_metrics, records=len(truth), certified=certified, empirical=empirical
+        )
 
     def save(self, folder: str | Path) -> None:
         """Writes a new folder that holds everything, the encoder included."""
-        settings = {
-            "format_version": _FORMAT_VERSION,
-            "model_id": self.model_id,
-            "text_columns": self.text_columns,
-            "audio_column": self.audio_column,
-            "label_column": self.label_column,
-            "encoder_layers": self._layers,
-            "max_tokens": self._encoder.max_tokens,
-            **self._sender.to_dict(),
-        }
+        settings = stored_settings.ModelSettings(
+            model_id=self.model_id,
+            text_columns=self.text_columns,
+            audio_column=self.audio_column,
+            label_column=self.label_column,
+            encoder_layers=self._layers,
+            max_tokens=self._encoder.max_tokens,
+        )
         with files.staged(Path(folder)) as draft:
             draft.mkdir()
-            files.write_json(draft / _stored.MODEL_SETTINGS, settings)
-            _stored.write_variables(draft / _SENDER, self._sender.variables)
+            stored_settings.write(draft / stored_settings.MODEL_FILE, settings, self._sender.to_dict())
+            tensor_map.write_variables(draft / _SENDER, self._sender.variables)
             self._encoder.write(draft / _ENCODER)
             if self._receiver:
                 self._receiver.save(draft / FOLDER)
@@ -244,43 +249,32 @@ class Model:
         folder = Path(folder)
         if not folder.is_dir():
             raise FileNotFoundError(f"model {folder} does not exist or is not a folder")
-        if not (path := folder / _stored.MODEL_SETTINGS).is_file():
+        if not (path := folder / stored_settings.MODEL_FILE).is_file():
             raise FileNotFoundError(
                 f"{folder} has no {path.name}; give the whole folder that `nvdp train` wrote"
             )
-        stored = files.read_json(path)
-        formats.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
-        with formats.parsing(path):
-            model_id, published = (
-                _stored.text(stored, "model_id"),
-                stored["mechanism"]["name"] in paper_networks.NAMES,
-            )
-            label_column = None if stored["label_column"] is None else _stored.text(stored, "label_column")
-            columns = _stored.texts(stored, "text_columns") or (_stored.text(stored, "audio_column"),)
-            layers = tuple(checks.integer("a layer", layer, least=0) for layer in stored["encoder_layers"])
-            max_tokens = (
-                checks.integer("max_tokens", stored["max_tokens"]) if "max_tokens" in stored else None
-            )
-        for part in (_ENCODER, FOLDER)[: 1 if label_column is None else 2]:
+        stored = stored_settings.read(path)
+        settings = formats.decode(stored, stored_settings.ModelSettings, source=path)
+        has_receiver = settings.label_column is not None
+        for part in (_ENCODER, FOLDER) if has_receiver else (_ENCODER,):
             if not (folder / part).is_dir():  # or the encoder's path would be taken for a Hub id
                 raise FileNotFoundError(f"{folder} has no {part} folder")
-        receiver = None if label_column is None else Receiver.load(folder)
-        encoder = _load.load(folder / _ENCODER, max_tokens=max_tokens, trained=True)
+        receiver = Receiver.load(folder) if has_receiver else None
+        encoder = _load.load(folder / _ENCODER, max_tokens=settings.max_tokens, trained=True)
         with formats.parsing(path):
-            if max(layers) > encoder.depth:
-                raise ValueError(f"the encoder has no layer {max(layers)}")
-            if receiver and receiver.model_id != model_id:
+            if (last_layer := max(settings.encoder_layers)) > encoder.depth:
+                raise ValueError(f"the encoder has no layer {last_layer}")
+            if receiver and receiver.model_id != settings.model_id:
                 raise ValueError(f"its model id is not that of {folder / FOLDER}")
+            kind = paper_sender.BY_NAME.get(stored["mechanism"]["name"]) or CertifiedSender
         return cls(
-            model_id=model_id,
-            label_column=label_column,
-            _columns=columns,
+            model_id=settings.model_id,
+            label_column=settings.label_column,
+            _columns=settings.columns,
             _receiver=receiver,
             _encoder=encoder,
-            _layers=layers,
-            _sender=(PaperSender if published else PooledSender).read(
-                stored, path, folder / _SENDER, encoder
-            ),
+            _layers=settings.encoder_layers,
+            _sender=kind.read(stored, path, folder / _SENDER, encoder),
         )
 
     def _items(self, table: reading.Table, columns: Sequence[str]) -> input_columns.Items:
@@ -292,4 +286,5 @@ class Model:
 
 
 def _only(kept: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    """`values`, with None for each row that is not kept."""
     return [value if keep else None for keep, value in zip(kept, values, strict=True)]

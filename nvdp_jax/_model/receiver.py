@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from scipy import special
 
-from _dp_io import checkpoints, checks, files, formats
+from _dp_io import checkpoints, files, formats
 from _dp_io.privacy_record import PrivacyRecord
-from nvdp_jax import _stored, _tasks
+from _dp_nn import tensor_map
+from nvdp_jax import _tasks
 from nvdp_jax._divergences.pairwise import blocks
+from nvdp_jax._model import stored_settings
 from nvdp_jax._model.release_file import Release
 from nvdp_jax._networks.pooling import Head, head_shapes
 from nvdp_jax._privacy.posteriors import Sample
 
 FOLDER = "receiver"
-_SETTINGS = "receiver.json"
-_FORMAT_VERSION = 1
 _VALUES_PER_BATCH = 2**20
 NO_HEAD = "a task-agnostic model has no head; give one from `nvdp fit` as --model, or to evaluate --receiver"
 
@@ -39,12 +39,17 @@ class Receiver:
     _row_shape: tuple[int, int]
     _variables: Any = dataclasses.field(repr=False)
     _label_column: str | None = None  # of a receiver's own labels
-    _privacy: PrivacyRecord | None = None  # of a head fresh from `fit`
+    _privacy: PrivacyRecord | None = None  # of a head that `fit` has just returned
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The classes, spelled as in the training data. Empty for regression."""
         return self._task.labels if isinstance(self._task, _tasks.Classes) else ()
+
+    @property
+    def score_range(self) -> tuple[float, float] | None:
+        """The least and greatest score that it predicts. None for classification."""
+        return (self._task.low, self._task.high) if isinstance(self._task, _tasks.Scores) else None
 
     def probabilities(self, release: Release) -> np.ndarray:
         """[N, classes], in the order of `labels`."""
@@ -75,13 +80,13 @@ class Receiver:
     def save(self, folder: str | Path) -> None:
         """Writes a new folder."""
         slots, dim = self._row_shape
-        settings = {"model_id": self.model_id, **self._task.to_dict(), "slots": slots, "dim": dim}
-        if self._label_column is not None:
-            settings["label_column"] = self._label_column
+        settings = stored_settings.ReceiverSettings(
+            model_id=self.model_id, slots=slots, dim=dim, label_column=self._label_column
+        )
         with files.staged(Path(folder)) as draft:
             draft.mkdir()
-            files.write_json(draft / _SETTINGS, {"format_version": _FORMAT_VERSION, **settings})
-            _stored.write_variables(draft / checkpoints.WEIGHTS, self._variables)
+            stored_settings.write(draft / stored_settings.RECEIVER_FILE, settings, _tasks.to_dict(self._task))
+            tensor_map.write_variables(draft / checkpoints.WEIGHTS, self._variables)
             if self._privacy:
                 self._privacy.write(draft)
 
@@ -93,18 +98,18 @@ class Receiver:
             raise FileNotFoundError(f"model {folder} does not exist or is not a folder")
         if (folder / FOLDER).is_dir():
             folder /= FOLDER
-        elif (folder / _stored.MODEL_SETTINGS).is_file():
+        elif (folder / stored_settings.MODEL_FILE).is_file():
             raise FileNotFoundError(f"{folder} has no {FOLDER} folder: {NO_HEAD}")
-        stored = files.read_json(path := folder / _SETTINGS)
-        formats.check_version(stored.get("format_version"), _FORMAT_VERSION, source=path)
-        with formats.parsing(path):
-            model_id, task = _stored.text(stored, "model_id"), _tasks.from_dict(stored)
-            slots, dim = (checks.integer(key, stored[key]) for key in ("slots", "dim"))
-            column = _stored.text(stored, "label_column") if "label_column" in stored else None
-        like = head_shapes(task.outputs, slots=slots, dim=dim)
-        variables = _stored.read_variables(folder / checkpoints.WEIGHTS, like)
+        stored = stored_settings.read(path := folder / stored_settings.RECEIVER_FILE)
+        settings = formats.decode(stored, stored_settings.ReceiverSettings, source=path)
+        task = _tasks.from_dict(stored, source=path)
+        like = head_shapes(task.outputs, slots=settings.slots, dim=settings.dim)
         return cls(
-            model_id=model_id, _task=task, _row_shape=(slots, dim), _variables=variables, _label_column=column
+            model_id=settings.model_id,
+            _task=task,
+            _row_shape=(settings.slots, settings.dim),
+            _variables=tensor_map.read_variables(folder / checkpoints.WEIGHTS, like),
+            _label_column=settings.label_column,
         )
 
 

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
-from _dp_io import checkpoints, files, formats
+from _dp_io import checkpoints, checks, files, formats
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import paid_for
 from nvdp_jax import _tasks
@@ -15,6 +17,21 @@ from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._privacy.randomised_response import LabelNoise
 
 _FORMAT_VERSION = 1
+
+
+class _Metadata(msgspec.Struct):
+    """A release's safetensors metadata, where every value is text, with its two JSON values parsed."""
+
+    model_id: str
+    privacy: dict[str, Any]
+    labels: dict[str, Any] | None = None  # a task's keys and those of `_LabelSettings`
+
+
+class _LabelSettings(msgspec.Struct):
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        checks.positive("the label epsilon", self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,7 +64,7 @@ class Release:
         }
         if self.labels is not None and (noise := self._label_noise):
             tensors["labels"] = self.labels
-            metadata["labels"] = files.to_json({**noise.task.to_dict(), "epsilon": noise.epsilon})
+            metadata["labels"] = files.to_json({**_tasks.to_dict(noise.task), "epsilon": noise.epsilon})
         with paid_for(self.privacy), files.staged(Path(path)) as draft:
             checkpoints.write_tensors(draft, tensors, metadata)
 
@@ -60,20 +77,33 @@ class Release:
             raise ValueError(f"{path} is not a release made by `nvdp release`")
         formats.check_version(metadata["format_version"], _FORMAT_VERSION, source=path)
         with formats.parsing(path):
-            z, log_pi, model_id = tensors["z"], tensors.get("log_pi"), metadata["model_id"]
-            record = dict(json.loads(metadata["privacy"]))
-            if z.ndim != 3 or (log_pi is not None and log_pi.shape != z.shape[:2]):
-                raise ValueError("it should hold z[N, K, d], and optionally log_pi[N, K]")
-            # The papers' model gives padding a weight of 0.
-            if not np.isfinite(z).all() or (log_pi is not None and not np.isfinite(log_pi.max(axis=1)).all()):
-                raise ValueError("it holds values that are not finite")
-            labels = noise = None
-            if "labels" in metadata:
-                labels, stored = tensors["labels"], json.loads(metadata["labels"])
-                noise = LabelNoise(_tasks.from_dict(stored), stored["epsilon"])
-                whole = labels.dtype.kind == "i" and labels.shape == z.shape[:1]
-                if not (whole and np.all((labels >= 0) & (labels < noise.answers))):
-                    raise ValueError(f"its labels should be {len(z)} whole numbers under {noise.answers}")
-        sample = Sample(jnp.asarray(z), None if log_pi is None else jnp.asarray(log_pi))
-        privacy = PrivacyRecord.from_dict(record, source=path)
-        return cls(sample=sample, privacy=privacy, model_id=model_id, labels=labels, _label_noise=noise)
+            parsed: dict[str, Any] = {
+                key: json.loads(metadata[key]) for key in ("privacy", "labels") if key in metadata
+            }
+        stored = formats.decode(metadata | parsed, _Metadata, source=path)
+        noise = None
+        if stored.labels is not None:
+            epsilon = formats.decode(stored.labels, _LabelSettings, source=path).epsilon
+            noise = LabelNoise(_tasks.from_dict(stored.labels, source=path), epsilon)
+        with formats.parsing(path):
+            sample = _checked_sample(tensors["z"], tensors.get("log_pi"))
+            labels = _checked_labels(tensors["labels"], len(sample.z), noise.answers) if noise else None
+        privacy = PrivacyRecord.from_dict(stored.privacy, source=path)
+        return cls(
+            sample=sample, privacy=privacy, model_id=stored.model_id, labels=labels, _label_noise=noise
+        )
+
+
+def _checked_sample(z: np.ndarray, log_pi: np.ndarray | None) -> Sample:
+    if z.ndim != 3 or (log_pi is not None and log_pi.shape != z.shape[:2]):
+        raise ValueError("it should hold z[N, K, d], and optionally log_pi[N, K]")
+    # The papers' model gives padding a log weight of -inf, so only each row's greatest must be finite.
+    if not np.isfinite(z).all() or (log_pi is not None and not np.isfinite(log_pi.max(axis=1)).all()):
+        raise ValueError("it holds values that are not finite")
+    return Sample(jnp.asarray(z), None if log_pi is None else jnp.asarray(log_pi))
+
+
+def _checked_labels(labels: np.ndarray, rows: int, answers: int) -> np.ndarray:
+    if labels.dtype.kind != "i" or labels.shape != (rows,) or not np.all((labels >= 0) & (labels < answers)):
+        raise ValueError(f"its labels should be {rows} whole numbers under {answers}")
+    return labels

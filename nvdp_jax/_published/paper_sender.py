@@ -1,73 +1,78 @@
-"""The owner's half of a published model, whose releases have no certificate."""
+"""The senders of the published models, whose releases have no certificate."""
 
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from _dp_io import checks, formats, messages
 from _dp_io.privacy_record import PrivacyRecord
-from nvdp_jax import _stored
+from _dp_nn import tensor_map
 from nvdp_jax._columns.input_columns import Items
 from nvdp_jax._model.receiver import Receiver
+from nvdp_jax._model.sender import Outputs
+from nvdp_jax._model.stored_settings import NonNegative, Positive
 from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import Network, Paper, Pass, TokenNetwork
+from nvdp_jax._published.paper_networks import Network, Pass, PublishedOptions
 from nvdp_jax._published.token_divergences import TokenEmpirical, measure_tokens
-from nvdp_jax._tasks import Loss
-from nvdp_jax.encoders._encoder import Batch, Encoder
+from nvdp_jax.encoders._encoder import EncodedBatch, Encoder
 
 _NOT_COVERED = "everything: the published model has no certificate"
 
 
-@dataclasses.dataclass(frozen=True)
-class PaperObjective:
-    network: Network
-    loss: Loss
+class _Settings(msgspec.Struct, kw_only=True):
+    mechanism: PublishedOptions
+    outputs: Positive
+    delta: float
+    non_finite_steps: NonNegative
 
-    def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
-        params = self.network.init(key, key, states, mask)["params"]
-        return (
-            self.network.centred(params, states, mask) if isinstance(self.network, TokenNetwork) else params
-        )
-
-    def losses(
-        self, params: Any, key: jax.Array, states: jax.Array, mask: jax.Array, goals: jax.Array, left: float
-    ) -> tuple[jax.Array, jax.Array]:
-        found: Any = self.network.apply({"params": params}, key, states, mask)
-        own = self.loss(found.outputs, goals)
-        total = own + left * self.network.paper.kl_weight * found.kl
-        if isinstance(self.network, TokenNetwork):
-            total += self.loss(found.receiver_outputs, goals)
-        return total, own
+    def __post_init__(self) -> None:
+        checks.probability("delta", self.delta)
 
 
 class Encoded(NamedTuple):
     rows: int
-    batches: list[Batch]
+    batches: list[EncodedBatch]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class PaperSender:
-    """A token-level row has a slot for the prior and for each token allowed. Padding has a weight of 0."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PaperSender(abc.ABC):
+    """The part of `Sender` that the published networks share."""
 
     network: Network
+    variables: Any = dataclasses.field(repr=False)
     max_tokens: int
     delta: float  # of the Bayesian epsilon
     non_finite_steps: int
-    variables: Any = dataclasses.field(repr=False)
 
     @property
-    def row_shape(self) -> tuple[int, int]:
-        tokens = isinstance(self.network, TokenNetwork)
-        return (1 + self.max_tokens, self.network.width) if tokens else (1, paper_networks.VIB_DIM)
+    @abc.abstractmethod
+    def row_shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def draw(
+        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        """The noise is part of the network, so `no_privacy` does not remove it."""
+
+    @abc.abstractmethod
+    def outputs(
+        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
+    ) -> Outputs: ...
+
+    @property
+    def always_noisy(self) -> bool:
+        return self.network.paper.noisy
 
     def record(self, *, no_privacy: bool = False, seeded: bool = False) -> PrivacyRecord:
         return PrivacyRecord(
@@ -79,6 +84,12 @@ class PaperSender:
             not_covered=(_NOT_COVERED,),
         )
 
+    def cost(self) -> NoReturn:
+        raise ValueError("a published model has no epsilon to charge; leave out --ledger")
+
+    def per_person(self, max_rows: int) -> NoReturn:
+        raise ValueError("a published model has no epsilon to split; leave out --group-by")
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "mechanism": dataclasses.asdict(self.network.paper),
@@ -89,71 +100,105 @@ class PaperSender:
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder) -> "PaperSender":
-        with formats.parsing(source):
-            outputs, delta = (
-                checks.integer("outputs", stored["outputs"]),
-                checks.probability("delta", stored["delta"]),
-            )
-            paper, skipped = Paper(**stored["mechanism"]), stored["non_finite_steps"]
-        network = paper_networks.network(paper, outputs=outputs, width=encoder.width, heads=encoder.heads)
+        settings = formats.decode(stored, _Settings, source=source)
+        network = paper_networks.network(
+            settings.mechanism, outputs=settings.outputs, width=encoder.width, heads=encoder.heads
+        )
         key, states = jax.random.key(0), jnp.zeros((1, 1, encoder.width))
         like = jax.eval_shape(network.init, key, key, states, jnp.ones((1, 1), bool))
-        return cls(network, encoder.max_tokens, delta, skipped, _stored.read_variables(weights, like))
+        return cls(
+            network=network,
+            variables=tensor_map.read_variables(weights, like),
+            max_tokens=encoder.max_tokens,
+            delta=settings.delta,
+            non_finite_steps=settings.non_finite_steps,
+        )
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Encoded:
-        """Unusable rows have no tokens."""
+        """Unusable rows form a last batch that has no tokens."""
         batches = list(encoder.encode(items, layers))
-        if empty := [row for row, item in enumerate(items) if item is None]:
-            none = np.zeros((len(empty), 1), bool)
-            batches.append(Batch(empty, np.zeros((len(empty), 1, encoder.width), np.float32), none, none))
+        if unusable := [row for row, item in enumerate(items) if item is None]:
+            states = np.zeros((len(unusable), 1, encoder.width), np.float32)
+            no_tokens = np.zeros((len(unusable), 1), bool)
+            batches.append(EncodedBatch(unusable, states, mask=no_tokens, second=no_tokens))
         return Encoded(len(items), batches)
 
-    def draw(
-        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
-    ) -> tuple[Sample, PrivacyRecord]:
-        """The noise is part of the model, so `no_privacy` does not remove it."""
-        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
-        log_pi = np.full(z.shape[:2], -np.inf, np.float32) if isinstance(self.network, TokenNetwork) else None
-        for batch, found in self._passes(encoded, insecure_seed):
-            drawn: Any = found.sample
-            rows, slots = len(batch.rows), drawn.z.shape[1]
-            z[batch.rows, :slots] = drawn.z[:rows]
-            if log_pi is not None:
-                log_pi[batch.rows, :slots] = drawn.log_pi[:rows]
-        if log_pi is not None:
-            z[log_pi == -np.inf] = 0
-        return Sample(jnp.asarray(z), None if log_pi is None else jnp.asarray(log_pi)), self.record()
-
-    def outputs(
-        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Iterator[np.ndarray]:
-        """The receiver's outputs for one release, then the model's own, which also read the clean states."""
-        theirs = np.empty((encoded.rows, receiver._task.outputs), np.float32)
-        own = np.empty((encoded.rows, self.network.outputs), np.float32)
-        for batch, found in self._passes(encoded, insecure_seed):
-            theirs[batch.rows] = receiver._outputs(found.sample)[: len(batch.rows)]
-            own[batch.rows] = found.outputs[: len(batch.rows)]
-        yield from (theirs, own) if isinstance(self.network, TokenNetwork) else (theirs,)
-
     def measure(self, encoded: Encoded) -> TokenEmpirical | None:
-        if not self.network.paper.noisy:
+        if not self.always_noisy:
             return None
-        rows = {}
-        for batch, found in self._passes(encoded, 0):
+        posteriors = {}
+        for batch, found in self._passes(encoded, insecure_seed=0):  # a posterior holds no noise
             for index, row in enumerate(batch.rows):
                 used = np.s_[index, : 1 + batch.mask[index].sum()]
-                rows[row] = jax.tree.map(lambda field, used=used: field[used].copy(), found.posterior)
+                posteriors[row] = jax.tree.map(lambda field, used=used: field[used].copy(), found.posterior)
         with messages.busy("Comparing all pairs"):
-            ordered = [rows[row] for row in range(encoded.rows)]
+            ordered = [posteriors[row] for row in range(encoded.rows)]
             return measure_tokens(
                 ordered, order=PAPERS_ORDER, delta=self.delta, padded_slots=self.row_shape[0]
             )
 
-    def _passes(self, encoded: Encoded, insecure_seed: int | None) -> Iterator[tuple[Batch, Pass]]:
+    def _passes(self, encoded: Encoded, insecure_seed: int | None) -> Iterator[tuple[EncodedBatch, Pass]]:
+        """Each batch, with the network's forward pass on it."""
         random = np.random.default_rng(insecure_seed)
         for batch in encoded.batches:
             key = jax.random.key(random.integers(2**31))
             yield batch, jax.device_get(_pass(self.network, self.variables, key, batch.states, batch.mask))
+
+
+class TokenSender(PaperSender):
+    """NVDP. A row has a component for the prior and one for each token allowed. Padding has a weight of 0."""
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return 1 + self.max_tokens, self.network.width
+
+    def draw(
+        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
+        log_pi = np.full(z.shape[:2], -np.inf, np.float32)
+        for batch, found in self._passes(encoded, insecure_seed):
+            drawn: Any = found.sample
+            rows, components = len(batch.rows), drawn.z.shape[1]
+            z[batch.rows, :components] = drawn.z[:rows]
+            log_pi[batch.rows, :components] = drawn.log_pi[:rows]
+        z[log_pi == -np.inf] = 0
+        return Sample(jnp.asarray(z), jnp.asarray(log_pi)), self.record()
+
+    def outputs(
+        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
+    ) -> Outputs:
+        from_release = np.empty((encoded.rows, receiver._task.outputs), np.float32)
+        own = np.empty((encoded.rows, self.network.outputs), np.float32)
+        for batch, found in self._passes(encoded, insecure_seed):
+            from_release[batch.rows] = receiver._outputs(found.sample)[: len(batch.rows)]
+            own[batch.rows] = found.outputs[: len(batch.rows)]
+        return Outputs(from_release, own)
+
+
+class VibSender(PaperSender):
+    """The Gaussian-only baseline. A row is one vector, and the network's head reads nothing else."""
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return 1, paper_networks.VIB_DIM
+
+    def draw(
+        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
+        for batch, found in self._passes(encoded, insecure_seed):
+            z[batch.rows] = found.sample.z[: len(batch.rows)]
+        return Sample(jnp.asarray(z)), self.record()
+
+    def outputs(
+        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
+    ) -> Outputs:
+        sample, _ = self.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
+        return Outputs(receiver._outputs(sample))
+
+
+BY_NAME: dict[str, type[PaperSender]] = {"paper": TokenSender, "vib": VibSender}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,4 +1,4 @@
-"""Fits the sender and the head by DP-SGD. A row reaches them only through the plan's noisy sums."""
+"""Trains a certified model's sender and head by DP-SGD. A row reaches them only through noisy sums."""
 
 import functools
 import itertools
@@ -12,18 +12,26 @@ import numpy as np
 import optax
 
 import dp_jax
-from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn.local_devices import LocalDevices
-from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork, unit_size
-from nvdp_jax._tasks import Loss
-from nvdp_jax._training import frozen_encoder
+from nvdp_jax._networks.pooling import Packed, unit_size
+from nvdp_jax._privacy.limits import Sampler
+from nvdp_jax._training import loop
+from nvdp_jax._training.certified_objective import (
+    CertifiedObjective,
+    TokenBatch,
+    Weights,
+    adamw,
+    trained_weights,
+)
+from nvdp_jax._training.dp_sgd_examples import PrivateExamples
 
 _EPOCHS = 20
 _BATCHES_AN_EPOCH, _LARGEST_BATCH = 8, 4096
-_CENTRING_SHARE = 0.05
+_CENTRING_SHARE = 0.05  # of the steps, which estimate the mean state before training starts
 _LEARNING_RATE = 1e-2
-_ROWS_AT_ONCE = 32  # on a device
+_MICROBATCH_SIZE = 32  # on each device
+_SEEDED = "everything: the run was seeded, so its noise can be repeated"
 _NOT_COVERED = (
     "the number of training rows, the columns' names, and the classes or score range as declared",
     "copies of a row, several rows from one person, and further runs on a row: each costs epsilon again",
@@ -32,16 +40,13 @@ _NOT_COVERED = (
 )
 
 
-class Rows(NamedTuple):
-    """One entry for every row of the table, so that an unusable row moves no other."""
-
-    means: np.ndarray  # [N, texts, H]: each text's mean state
-    goals: np.ndarray | None  # [N, outputs]; None if the goal is the mean state itself
-    usable: np.ndarray  # bool[N]
+class _State(NamedTuple):
+    params: Any
+    optimiser: optax.OptState
 
 
 def plan(rows: int, *, epsilon: float, delta: float, epochs: int | None, seed: int | None) -> dp_jax.Plan:
-    """The run for a table of this public length. Nothing in it depends on what the rows hold."""
+    """The plan for a table of this public length. Nothing in it depends on what the rows hold."""
     return dp_jax.Plan(
         records=rows,
         batch_size=min(math.ceil(rows / _BATCHES_AN_EPOCH), _LARGEST_BATCH),
@@ -57,93 +62,88 @@ def plan(rows: int, *, epsilon: float, delta: float, epochs: int | None, seed: i
 def record(plan: dp_jax.Plan) -> PrivacyRecord:
     """The guarantee of all that `fit` drew from `plan`."""
     settings = ("noise_multiplier", "clip_norm", "sampling_rate", "steps", "records")
-    seeded = ("everything: the run was seeded, so its noise can be repeated",) * (
-        plan.insecure_seed is not None
-    )
     return PrivacyRecord(
         epsilon=plan.spent(),
         delta=plan.delta,
         adjacency=plan.adjacency,
         unit="row",
         mechanism={"name": "poisson_gaussian", **{name: getattr(plan, name) for name in settings}},
-        not_covered=seeded + _NOT_COVERED,
+        not_covered=_NOT_COVERED if plan.insecure_seed is None else (_SEEDED, *_NOT_COVERED),
     )
 
 
-def fit(rows: Rows, row_loss: Loss, *, sender: PoolingNetwork, plan: dp_jax.Plan) -> tuple[Any, Any]:
-    """The variables of `PoolingNetwork` and of `Head`, after the plan's last step."""
-    devices, width = LocalDevices(), rows.means.shape[-1]
-    batches = iter(
-        messages.progress(plan.batches(rows, sharding=devices.sharding), "Training", total=plan.steps)
-    )
-    centring = int(_CENTRING_SHARE * plan.steps)
-    centre = _centre(plan, batches, centring, width, devices)
+def fit(objective: CertifiedObjective, examples: PrivateExamples, plan: dp_jax.Plan) -> Weights:
+    """Spends the whole plan: its first steps on the mean state, and the rest on training."""
+    devices, width = LocalDevices(), examples.means.shape[-1]
+    batches = iter(plan.batches(examples, sharding=devices.sharding))
+    steps = _training_steps(plan)
+    centre = _centre(plan, batches, plan.steps - steps, width, devices)
     constants = {"centre": centre, "scale": np.ones((), np.float32)}
-    networks = sender, Head(width if rows.goals is None else rows.goals.shape[1])
-    steps = plan.steps - centring
-    rate_at, sampler_at = (
-        frozen_encoder.schedule(_LEARNING_RATE, steps),
-        frozen_encoder.samplers(sender, steps),
-    )
-    params, _, _ = frozen_encoder.start(
-        networks, width, np.random.default_rng(plan.insecure_seed).integers(2**31)
-    )
-    params, state = devices.copy((params, _optimiser(plan).init(params)))
-    for index, batch in enumerate(batches):
-        params, state = _step(
-            plan, networks, row_loss, params, state, constants, sampler_at(index), batch, rate_at(index)
-        )
-    return frozen_encoder.variables(devices.collect(params), constants)
+    sampler_at = objective.sampler_schedule(steps)
+
+    def step(state: _State, index: int, batch: dp_jax.Batch) -> _State:
+        return _step(plan, objective, state, batch, constants=constants, sampler=sampler_at(index))
+
+    params, _ = objective.init(width, np.random.default_rng(plan.insecure_seed).integers(2**31))
+    state = devices.copy(_State(params, _optimiser(plan).init(params)))
+    state = loop.run_steps(step, state, batches, total=steps)
+    return trained_weights(devices.collect(state.params), constants)
+
+
+def _training_steps(plan: dp_jax.Plan) -> int:
+    return plan.steps - int(_CENTRING_SHARE * plan.steps)
 
 
 def _optimiser(plan: dp_jax.Plan) -> optax.GradientTransformation:
-    return optax.chain(plan.private_mean(), frozen_encoder.DIRECTION)
+    return optax.chain(plan.private_mean(), adamw(_LEARNING_RATE, _training_steps(plan)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(
     plan: dp_jax.Plan,
-    networks: tuple[PoolingNetwork, Head],
-    row_loss: Loss,
-    params: Any,
-    state: Any,
-    constants: Any,
-    sampler: Any,
+    objective: CertifiedObjective,
+    state: _State,
     batch: dp_jax.Batch,
-    rate: float,
-) -> tuple[Any, Any]:
-    def loss(params: Any, row: Rows, key: jax.Array) -> jax.Array:
+    *,
+    constants: Any,
+    sampler: Sampler,
+) -> _State:
+    def loss(params: Any, row: PrivateExamples, key: jax.Array) -> jax.Array:
+        # A batch of one row, in which each text's mean state is one token.
         texts = np.arange(len(row.means))
-        gist = unit_size((unit_size(row.means) - constants["centre"]).mean(axis=0))
-        example = (
-            Packed(row.means, 0 * texts, texts == 1),
-            None,
-            (gist if row.goals is None else row.goals)[None],
-        )
-        return row.usable * frozen_encoder.loss(networks, row_loss, params, key, constants, sampler, example)
+        tokens = Packed(row.means, np.zeros_like(texts), texts == 1)
+        goals: Any = row.goals
+        if goals is None:
+            goals = unit_size((unit_size(row.means) - constants["centre"]).mean(axis=0))
+        alone = TokenBatch(tokens, goals[None])
+        return row.usable * objective.loss(params, key, alone, constants=constants, sampler=sampler)
 
-    grad = plan.clipped_grad(loss, microbatch_size=_ROWS_AT_ONCE * LocalDevices().count, with_key=True)
-    direction, state = _optimiser(plan).update(grad(params, batch), state, params)
-    return optax.tree.add_scale(params, -rate, direction), state
+    grad = plan.clipped_grad(loss, microbatch_size=_MICROBATCH_SIZE * LocalDevices().count, with_key=True)
+    updates, optimiser = _optimiser(plan).update(grad(state.params, batch), state.optimiser, state.params)
+    return _State(optax.apply_updates(state.params, updates), optimiser)
 
 
 def _centre(
     plan: dp_jax.Plan, batches: Iterator[dp_jax.Batch], steps: int, width: int, devices: LocalDevices
 ) -> np.ndarray:
-    """The typical mean state, from the plan's next `steps` batches. States share a large part."""
+    """A private estimate of the mean state, from the plan's next `steps` batches.
+
+    An encoder's states have a large component in common, which the sender subtracts.
+    """
     if not steps:
         return np.zeros(width, np.float32)
 
     # The gradient of this loss is the row's own direction, whose norm is within the clip norm.
-    def loss(point: jax.Array, row: Rows) -> jax.Array:
+    def loss(point: jax.Array, row: PrivateExamples) -> jax.Array:
         return row.usable * jnp.sum(point * unit_size(row.means).mean(axis=0)) / math.sqrt(width)
 
     grad, mean, origin = plan.clipped_grad(loss), plan.private_mean(), jnp.zeros(width)
     update = jax.jit(lambda state, batch: mean.update(grad(origin, batch), state))
-    state, found = devices.copy(mean.init(origin)), np.zeros(width, np.float32)
+    state, estimate = devices.copy(mean.init(origin)), np.zeros(width, np.float32)
     for batch in itertools.islice(batches, steps):
-        part, state = update(state, batch)
-        found += np.asarray(part) / steps
-    # James and Stein's shrinkage: with few rows the estimate is mostly noise, and no centre is better.
-    noise = width * (plan.noise_multiplier * plan.clip_norm / plan.batch_size) ** 2 / steps
-    return found * np.float32(math.sqrt(width) * max(0.0, 1 - noise / max(float(found @ found), noise)))
+        batch_mean, state = update(state, batch)
+        estimate += np.asarray(batch_mean) / steps
+    # James-Stein shrinkage: with few rows the estimate is mostly noise, and a centre of 0 is better.
+    noise_square = width * (plan.noise_multiplier * plan.clip_norm / plan.batch_size) ** 2 / steps
+    shrinkage = 1 - noise_square / max(float(estimate @ estimate), noise_square)
+    return estimate * np.float32(math.sqrt(width) * shrinkage)

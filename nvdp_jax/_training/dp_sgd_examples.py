@@ -1,53 +1,34 @@
-"""The rows of a table under a task that was declared, so that one row decides nothing about another."""
+"""A table's rows as examples for DP-SGD. The task is declared, so one row decides nothing about another."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from _dp_io import checks
 from _dp_io.tables import reading
 from nvdp_jax._columns import input_columns, label_columns
-from nvdp_jax._tasks import Classes, Scores, Task
-from nvdp_jax._training.dp_sgd import Rows
+from nvdp_jax._tasks import Classes, Task
 from nvdp_jax.encoders._encoder import Encoder
 
 _LEFT_OUT = "add nothing to training"
 
 
-def task(classes: Sequence[str] | None, score_range: Sequence[float] | None, name: str | None) -> Task:
-    """The task that the user declared. Read from the rows, it could show that one of them is there."""
-    if (classes is None) == (score_range is None):
-        raise ValueError(
-            "--train-epsilon cannot take the labels from the rows that it protects: give --class for each "
-            "class, or --score-range LOW HIGH, or --task-agnostic"
-        )
-    declared: Task
-    if score_range is not None:
-        ends = [checks.number("--score-range", end) for end in score_range]
-        if len(ends) != 2 or None in map(Scores.parse, map(repr, ends)) or ends[0] >= ends[1]:
-            raise ValueError(f"--score-range needs a lower and then a higher score, got {ends}")
-        low, high = ends
-        declared = Scores(low, high, (low + high) / 2, (high - low) / 12**0.5)  # as for uniform scores
-    else:
-        labels = {reading.spelled(str(label)) for label in (() if classes is None else classes)}
-        if isinstance(classes, str) or len(labels) < 2 or "" in labels:
-            raise ValueError(f"give --class once for each of two or more classes, got {classes!r}")
-        declared = Classes(tuple(sorted(labels)))
-    if name not in (None, declared.name):
-        raise ValueError(
-            f"--task {name} does not go with {'--score-range' if classes is None else '--class'}"
-        )
-    return declared
+class PrivateExamples(NamedTuple):
+    """One entry for every row of the table, so that an unusable row shifts no other row's position."""
+
+    means: np.ndarray  # [N, texts, H]: each text's mean state
+    goals: np.ndarray | None  # [N, outputs]; None for a task-agnostic model, whose goal is the mean state
+    usable: np.ndarray  # bool[N]
 
 
-def rows(
+def read(
     table: reading.Table,
     encoder: Encoder,
     columns: Sequence[str],
     layers: tuple[int, ...],
     label_column: str | None,
     task: Task | None,
-) -> Rows:
+) -> PrivateExamples:
     """A row with no input, no label or an undeclared class keeps its place, and the operator is warned."""
     goals, usable = None, [True] * len(table.rows)
     if task and label_column is not None:
@@ -72,4 +53,4 @@ def rows(
             kept = (batch.mask & (batch.second == text))[..., None]
             mean = np.sum(batch.states, axis=1, where=kept) / np.maximum(kept.sum(axis=1), 1)
             means[batch.rows, text] = mean[: len(batch.rows)]
-    return Rows(means, goals, encoded & usable)
+    return PrivateExamples(means, goals, encoded & usable)

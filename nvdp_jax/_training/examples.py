@@ -1,4 +1,4 @@
-"""The rows of a table that a model can be trained on."""
+"""The usable rows of a table, as examples for training that is not private."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,9 +25,10 @@ def read(
     """Leaves out, with a warning, the rows that lack an input, or a label if there is a `label_column`."""
     items, noun = input_columns.prepare(table, encoder, columns), input_columns.noun(encoder)
     if sum(item is not None for item in items) < 2:
-        where = f"; paths are read from the folder {table.folder}" * encoder.audio
+        where = f"; paths are read from the folder {table.folder}" if encoder.audio else ""
         raise ValueError(f"training needs two or more rows with a usable {noun} in {table.name}{where}")
-    task, labels, lack = None, [True] * len(items), f"no usable {noun}"
+    task, lack = None, f"no usable {noun}"
+    labels: list[Any] = [True] * len(items)  # without a task, no row lacks its label
     if label_column is not None:
         cells = table.cells(label_column, option="--label-column")
         usable = [cell for cell, item in zip(cells, items, strict=True) if item]

@@ -1,4 +1,4 @@
-"""Training a network on padded batches of an encoder's states, with or without the encoder. Not private.
+"""Trains a network on padded batches of an encoder's states, and the encoder too unless frozen. Not private.
 
 The recipe is that of arXiv 2601.02307: Adam, a linear schedule with a warm-up, and a gradient norm of 1.
 """
@@ -7,9 +7,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,52 +17,27 @@ import optax
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns import input_columns
-from nvdp_jax._networks.pooling import masked_mean
-from nvdp_jax._tasks import Loss
-from nvdp_jax._training import frozen_encoder
+from nvdp_jax._training import loop
+from nvdp_jax._training.fine_tuning_objectives import Objective
 from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, LengthBucket, Transformer, by_length
 
 _BATCH_SIZE = 32
-_TOKENS_AT_ONCE = 1024  # on a device; a batch is summed from parts, so memory does not grow with length
+# On each device. A batch's gradient is summed over microbatches, so memory does not grow with length.
+_MICROBATCH_TOKENS = 1024
 _RECEIVER_RATE = 3e-3
-_PATIENCE = 3
-_HELD_OUT, _LEAST_TO_HOLD_OUT = 0.1, 200
-_ADAM = optax.scale_by_adam()
-
-
-class Objective(Protocol):
-    """A hashable network with its loss. Its parameters under "receiver" have a faster rate of their own."""
-
-    def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any: ...
-
-    def losses(
-        self, params: Any, key: jax.Array, states: jax.Array, mask: jax.Array, goals: jax.Array, left: float
-    ) -> tuple[jax.Array, jax.Array]:
-        """Each row's loss for training, and for choosing an epoch. `left` is the share of steps to come."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Probe:
-    """A linear head on the mean state, through which an encoder is fine-tuned."""
-
-    outputs: int
-    loss: Loss
-
-    def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
-        dense = nn.Dense(self.outputs, kernel_init=nn.initializers.zeros)
-        return {"receiver": dense.init(key, states[:, 0])}
-
-    def losses(
-        self, params: Any, key: jax.Array, states: jax.Array, mask: jax.Array, goals: jax.Array, left: float
-    ) -> tuple[jax.Array, jax.Array]:
-        outputs: Any = nn.Dense(self.outputs).apply(params["receiver"], masked_mean(states, mask))
-        return (losses := self.loss(outputs, goals)), losses
+_PATIENCE = 3  # epochs without improvement before training stops
+_HELD_OUT_SHARE, _LEAST_TO_HOLD_OUT = 0.1, 200
 
 
 class Tuned(NamedTuple):
     encoder: Encoder
     params: Any
     non_finite_steps: int
+
+
+class _State(NamedTuple):
+    params: Any  # under "encoder" and "network"
+    optimiser: optax.ApplyIfFiniteState
 
 
 def default_rate(width: int, *, frozen: bool) -> float:
@@ -83,98 +57,109 @@ def tune(
     rate: float,
     insecure_seed: int | None,
 ) -> Tuned:
-    """A step whose gradient is not finite is skipped and counted.
+    """Minimises `objective`. A step whose gradient is not finite is skipped and counted.
 
-    With more epochs than its patience, training holds some rows out, and keeps the epoch best on them.
+    With enough epochs and rows, it holds some rows out, stops early, and keeps the epoch best on them.
     """
     random, devices = np.random.default_rng(insecure_seed), LocalDevices()
-    order = random.permutation(len(items))
     stops_early = epochs > _PATIENCE and len(items) >= _LEAST_TO_HOLD_OUT
-    held, rows = np.split(order, [round(_HELD_OUT * len(items)) * stops_early])
+    held_out_count = round(_HELD_OUT_SHARE * len(items)) if stops_early else 0
+    held_out, rows = np.split(random.permutation(len(items)), [held_out_count])
     lengths = np.array([encoder.bucket(item.length) for item in items])
-    plan = [list(_batches(_parts(random, rows, lengths, devices))) for _ in range(epochs)]
-    steps, step = sum(map(len, plan)), 0
+    epoch_batches = [list(_batches(_microbatches(random, rows, lengths, devices))) for _ in range(epochs)]
+    steps = sum(map(len, epoch_batches))
     forward = (
-        _frozen_states(encoder, items, layers) if frozen else _live_states(encoder, items, layers, devices)
+        _frozen_forward(encoder, items, layers) if frozen else _live_forward(encoder, items, layers, devices)
     )
 
-    def run(params: Any, part: LengthBucket, left: float) -> tuple[jax.Array, Callable[[], Any]]:
-        """A part's summed validation loss, and a function that gives its summed gradient."""
-        states, mask, pull = forward(params["encoder"], part)
-        # The network is slow to compile and quick to run, so neighbouring lengths share one shape.
-        spare = ((0, 0), (0, (1 << (part.length - 1).bit_length()) - part.length))
-        states, mask = jnp.pad(states, (*spare, (0, 0))), np.pad(mask, spare)
-        padded = np.pad(goals[part.rows], ((0, part.size - len(part.rows)), (0, 0)))
-        rows, seed = devices.split((states, mask, padded)), random.integers(2**31)
-        loss, (own, back) = _gradient(objective, frozen, params["network"], *rows, seed, left)
-        return loss, lambda: {"encoder": pull(back), "network": own}
-
-    params: Any = devices.copy({"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)})
-    states, mask, _ = forward(params["encoder"], plan[0][0][0])
-    params["network"] = jax.jit(objective.init)(jax.random.key(random.integers(2**31)), states, mask)
-    (params, moments), skipped = devices.copy((params, _ADAM.init(params))), 0
-    best, least, waited = None, math.inf, 0
-    for epoch, batches in enumerate(plan, 1):
-        for batch in messages.progress(batches, f"Epoch {epoch} of {epochs}"):
-            left = 1 - step / steps
-            total = functools.reduce(_add, (run(params, part, left)[1]() for part in batch))
-            pace = frozen_encoder.schedule(1.0, steps)(step)
-            size = sum(len(part.rows) for part in batch)
-            params, moments, finite = _update(
-                params, moments, total, size, pace * rate, pace * _RECEIVER_RATE
-            )
-            skipped, step = skipped + (not finite), step + 1
-        if stops_early:
-            error = sum(float(run(params, part, 0.0)[0]) for part in _parts(random, held, lengths, devices))
-            best, least, waited = (
-                (jax.tree.map(jnp.array, params), error, 0) if error < least else (best, least, waited + 1)
-            )
-            if waited == _PATIENCE:
-                break
-    if skipped == step:
-        raise ValueError("no training step had a finite gradient; check the encoder's checkpoint")
-    if skipped:
-        messages.warn(
-            f"{skipped} of {step} training steps had a gradient that was not finite, and were skipped"
+    def run(params: Any, microbatch: LengthBucket, remaining: float) -> tuple[jax.Array, Callable[[], Any]]:
+        """A microbatch's summed validation loss, and a function that gives its summed gradient."""
+        states, mask, backward = forward(params["encoder"], microbatch)
+        # The network is slow to compile and quick to run, so lengths are padded to a power of two.
+        padding = ((0, 0), (0, 2 ** math.ceil(math.log2(microbatch.length)) - microbatch.length))
+        states, mask = jnp.pad(states, (*padding, (0, 0))), np.pad(mask, padding)
+        targets = np.pad(goals[microbatch.rows], ((0, microbatch.size - len(microbatch.rows)), (0, 0)))
+        batch = devices.split((states, mask, targets))
+        loss, of_network, of_states = _gradient(
+            objective, frozen, params["network"], batch, seed=random.integers(2**31), remaining=remaining
         )
-    params = devices.collect(best or params)
+        return loss, lambda: {"encoder": backward(of_states), "network": of_network}
+
+    def step(state: _State, _: int, numbered: tuple[int, list[LengthBucket]]) -> _State:
+        count, batch = numbered
+        gradients = (run(state.params, microbatch, 1 - count / steps)[1]() for microbatch in batch)
+        total, size = functools.reduce(_add, gradients), sum(len(microbatch.rows) for microbatch in batch)
+        # Waiting keeps later steps, each with a gradient as large as the encoder, from queueing up.
+        return jax.block_until_ready(_update(state, total, rows=size, rate=rate, count=count, steps=steps))
+
+    # The steps donate their parameters, so the caller's encoder is copied.
+    params: Any = devices.copy({"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)})
+    states, mask, _ = forward(params["encoder"], epoch_batches[0][0][0])
+    params["network"] = jax.jit(objective.init)(jax.random.key(random.integers(2**31)), states, mask)
+    state = devices.copy(_State(params, _optimiser(rate, count=0, steps=steps).init(params)))
+    taken, best_params, best_loss, best_epoch = 0, None, math.inf, 0
+    for epoch, batches in enumerate(epoch_batches, 1):
+        numbered = list(enumerate(batches, taken))
+        state = loop.run_steps(step, state, numbered, description=f"Epoch {epoch} of {epochs}")
+        taken += len(batches)
+        if stops_early:
+            microbatches = _microbatches(random, held_out, lengths, devices)
+            loss = sum(float(run(state.params, microbatch, 0.0)[0]) for microbatch in microbatches)
+            if loss < best_loss:
+                best_params, best_loss, best_epoch = jax.tree.map(jnp.array, state.params), loss, epoch
+            elif epoch - best_epoch == _PATIENCE:
+                break
+    skipped = int(state.optimiser.total_notfinite)
+    _report_skipped(skipped, taken)
+    params = devices.collect(best_params or state.params)
     tuned = encoder if frozen else dataclasses.replace(encoder, params=params["encoder"])
     return Tuned(tuned, params["network"], skipped)
 
 
-def _parts(
+def _report_skipped(skipped: int, steps: int) -> None:
+    if skipped == steps:
+        raise ValueError("no training step had a finite gradient; check the encoder's checkpoint")
+    if skipped:
+        messages.warn(
+            f"{skipped} of {steps} training steps had a gradient that was not finite, and were skipped"
+        )
+
+
+def _microbatches(
     random: np.random.Generator, rows: np.ndarray, lengths: np.ndarray, devices: LocalDevices
 ) -> list[LengthBucket]:
-    """The rows in a random order, in parts of one padded length each."""
+    """The rows in a random order, in groups of one padded length each."""
 
     def size_for(length: int) -> int:
-        fitting = 1 << max(_TOKENS_AT_ONCE // length, 1).bit_length() - 1
-        return devices.multiple(min(_BATCH_SIZE, devices.count * fitting))
+        per_device = 2 ** math.floor(math.log2(max(_MICROBATCH_TOKENS // length, 1)))
+        return devices.multiple(min(_BATCH_SIZE, devices.count * per_device))
 
-    parts = list(by_length({int(row): int(lengths[row]) for row in random.permutation(rows)}, size_for))
-    return [parts[index] for index in random.permutation(len(parts))]
+    groups = list(by_length({int(row): int(lengths[row]) for row in random.permutation(rows)}, size_for))
+    return [groups[index] for index in random.permutation(len(groups))]
 
 
-def _batches(parts: Sequence[LengthBucket]) -> Iterator[list[LengthBucket]]:
+def _batches(microbatches: Sequence[LengthBucket]) -> Iterator[list[LengthBucket]]:
     batch: list[LengthBucket] = []
-    for index, part in enumerate(parts, 1):
-        batch.append(part)
-        if sum(len(member.rows) for member in batch) >= _BATCH_SIZE or index == len(parts):
+    for microbatch in microbatches:
+        batch.append(microbatch)
+        if sum(len(member.rows) for member in batch) >= _BATCH_SIZE:
             yield batch
             batch = []
+    if batch:
+        yield batch
 
 
-# From the encoder's parameters and a part, to states, their mask and the function that pulls a gradient back.
+# From the encoder's parameters and a microbatch to its states, their mask, and the encoder's backward pass.
 _Forward = Callable[[Any, LengthBucket], tuple[Any, np.ndarray, Callable[[Any], Any]]]
 
 
-def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> _Forward:
+def _frozen_forward(encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...]) -> _Forward:
     cached = input_columns.states(encoder, items, layers)
 
-    def forward(_: None, part: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
-        states = np.zeros((part.size, part.length, encoder.width), np.float32)
+    def forward(_: None, microbatch: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], None]]:
+        states = np.zeros((microbatch.size, microbatch.length, encoder.width), np.float32)
         mask = np.zeros(states.shape[:2], bool)
-        for index, row in enumerate(part.rows):
+        for index, row in enumerate(microbatch.rows):
             used = np.s_[index, : len(cached[row].values)]
             states[used], mask[used] = cached[row].values, True
         return states, mask, lambda _: None
@@ -182,70 +167,67 @@ def _frozen_states(encoder: Encoder, items: Sequence[Item], layers: tuple[int, .
     return forward
 
 
-def _live_states(
+def _live_forward(
     encoder: Encoder, items: Sequence[Item], layers: tuple[int, ...], devices: LocalDevices
 ) -> _Forward:
-    def forward(params: Any, part: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
-        inputs = encoder.collate([items[row] for row in part.rows], rows=part.size, length=part.length)
-        states, pull = _states_and_pull(encoder.network, layers, params, devices.split(inputs))
-        return states, inputs.mask, lambda gradient: _pull(pull, gradient[:, : part.length])
+    def forward(params: Any, microbatch: LengthBucket) -> tuple[Any, np.ndarray, Callable[[Any], Any]]:
+        rows, size, length = microbatch
+        inputs = encoder.collate([items[row] for row in rows], rows=size, length=length)
+        states, vjp = _states_and_vjp(encoder.network, layers, params, devices.split(inputs))
+        return states, inputs.mask, lambda gradient: _backward(vjp, gradient[:, :length])
 
     return forward
 
 
 # The encoder is compiled apart from the network above it, so that every objective shares its programs.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _states_and_pull(network: Transformer, layers: tuple[int, ...], params: Any, inputs: Inputs) -> Any:
+def _states_and_vjp(network: Transformer, layers: tuple[int, ...], params: Any, inputs: Inputs) -> Any:
     return jax.vjp(lambda params: network.states(params, inputs, layers), params)
 
 
 @jax.jit
-def _pull(pull: Any, gradient: jax.Array) -> Any:
-    return pull(gradient)[0]
+def _backward(vjp: Any, gradient: jax.Array) -> Any:
+    return vjp(gradient)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradient(
-    objective: Objective,
-    frozen: bool,
-    params: Any,
-    states: jax.Array,
-    mask: jax.Array,
-    goals: jax.Array,
-    seed: int,
-    left: float,
+    objective: Objective, frozen: bool, params: Any, batch: Any, *, seed: int, remaining: float
 ) -> Any:
+    """The summed validation loss, and the training loss's gradients in `params` and in the states."""
+    states, mask, goals = batch
+
     def summed(params: Any, states: jax.Array) -> tuple[jax.Array, ...]:
-        losses = objective.losses(params, jax.random.key(seed), states, mask, goals, left)
+        losses = objective.losses(params, jax.random.key(seed), states, mask, goals, remaining)
         return tuple(jnp.sum(loss, where=mask.any(axis=1)) for loss in losses)
 
-    (own, back), loss = jax.grad(summed, (0, 1), has_aux=True)(params, states)
-    return loss, (own, None if frozen else back)
+    (of_params, of_states), loss = jax.grad(summed, (0, 1), has_aux=True)(params, states)
+    return loss, of_params, None if frozen else of_states
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add(total: Any, part: Any) -> Any:
-    return optax.tree.add(total, part)
+def _add(total: Any, gradient: Any) -> Any:
+    return optax.tree.add(total, gradient)
 
 
-@functools.partial(jax.jit, donate_argnums=(0, 1))
-def _update(params: Any, moments: Any, total: Any, rows: int, rate: float, receiver_rate: float) -> Any:
-    def by_group(receiver: Any, other: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, _: receiver if path[1].key == "receiver" else other, params
-        )
+def _optimiser(rate: float, *, count: int, steps: int) -> optax.GradientTransformation:
+    """The optimiser at step `count`. That includes skipped steps, which optax's own count leaves out."""
+
+    def clipped_adam(peak: float) -> optax.GradientTransformation:
+        schedule = loop.warm_up_then_decay(peak, steps)
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(lambda _: schedule(count)))
+
+    def groups(params: Any) -> Any:
+        network = {name: "receiver" if name == "receiver" else "model" for name in params["network"]}
+        return {"encoder": None if params["encoder"] is None else "model", "network": network}
 
     # Each group is clipped alone, so that our receiver does not change the published model's steps.
-    squares = [
-        sum(
-            jax.tree.leaves(
-                jax.tree.map(lambda g, on: jnp.sum(g**2) * on, total, by_group(chosen, not chosen))
-            )
-        )
-        for chosen in (True, False)
-    ]
-    finite = jnp.isfinite(sum(squares))
-    scales = by_group(*(1 / jnp.maximum(rows, jnp.sqrt(square)) for square in squares))
-    direction, next_moments = _ADAM.update(jax.tree.map(jnp.multiply, total, scales), moments)
-    moved = jax.tree.map(lambda p, d, r: p - r * d, params, direction, by_group(receiver_rate, rate))
-    return *optax.tree.where(finite, (moved, next_moments), (params, moments)), finite
+    grouped = optax.partition({"model": clipped_adam(rate), "receiver": clipped_adam(_RECEIVER_RATE)}, groups)
+    return optax.apply_if_finite(grouped, max_consecutive_errors=steps)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _update(state: _State, total: Any, *, rows: int, rate: float, count: int, steps: int) -> _State:
+    mean = optax.tree.scale(1 / rows, total)
+    updates, optimiser = _optimiser(rate, count=count, steps=steps).update(mean, state.optimiser)
+    return _State(optax.apply_updates(state.params, updates), optimiser)

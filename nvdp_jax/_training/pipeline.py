@@ -1,108 +1,143 @@
-"""The three ways to train a model, once the options are checked."""
+"""From a table and checked options to a `Model`: certified, certified and trained by DP-SGD, or published."""
 
 import dataclasses
 import secrets
+from pathlib import Path
 from typing import Any
 
 from _dp_io.tables import reading
-from nvdp_jax import _tasks
-from nvdp_jax._columns import input_columns
-from nvdp_jax._model.certified_sender import PooledSender
+from nvdp_jax._columns import input_columns, label_columns
+from nvdp_jax._model.certified_sender import CertifiedSender
 from nvdp_jax._model.model import Model
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._networks.pooling import PoolingNetwork
-from nvdp_jax._privacy.mechanisms import Mechanism
-from nvdp_jax._published import paper_networks
+from nvdp_jax._model.sender import Sender
+from nvdp_jax._networks.pooling import Head, PoolingNetwork
+from nvdp_jax._published import paper_networks, paper_sender
 from nvdp_jax._published.paper_networks import PublishedOptions
-from nvdp_jax._published.paper_sender import PaperObjective, PaperSender
-from nvdp_jax._tasks import Task
-from nvdp_jax._training import dp_sgd, dp_sgd_examples, fine_tuning, frozen_encoder
+from nvdp_jax._tasks import Task, squared_error
+from nvdp_jax._training import dp_sgd, dp_sgd_examples, examples, fine_tuning, frozen_encoder
+from nvdp_jax._training.certified_objective import CertifiedObjective
 from nvdp_jax._training.examples import Examples
+from nvdp_jax._training.fine_tuning_objectives import LinearProbe, Objective, PaperObjective, TokenObjective
+from nvdp_jax._training.options import TrainingOptions
+from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
 
 _FINE_TUNING_EPOCHS = 3
 _PAPERS_EPOCHS = 10
+_PAPERS_TOKENS = 128
+_PAPER_OBJECTIVES = {"paper": TokenObjective, "vib": PaperObjective}
+
+
+def train_model(data: reading.Data, encoder: str | Path | Encoder, options: TrainingOptions) -> Model:
+    wanted, epsilon = options.data, options.dp_sgd.train_epsilon
+    table = reading.read(data, quoting=wanted.quoting)
+    named = (wanted.text_columns or wanted.audio_column) and (wanted.label_column or wanted.task_agnostic)
+    if epsilon is not None and not (table.has_header or named):
+        raise ValueError(
+            f"{table.name} has no header, so one row's keys could choose the columns for all; with "
+            "--train-epsilon, name them with --text-column or --audio-column, and --label-column"
+        )
+    label_column = None
+    if not wanted.task_agnostic:
+        label_column = wanted.label_column or label_columns.usual_column(table)
+        table.cells(label_column, option="--label-column")  # refuses a wrong name before the encoder loads
+    if not isinstance(encoder, Encoder):
+        at_most = _PAPERS_TOKENS if options.published else None
+        encoder = _load.load(encoder, max_tokens=wanted.max_tokens, default_at_most=at_most)
+    columns = input_columns.columns(table, encoder, wanted.text_columns, wanted.audio_column)
+
+    trainer = _Trainer(encoder, tuple(columns), label_column, options)
+    if epsilon is not None:
+        return trainer.certified_by_dp_sgd(table, epsilon)
+    usable = examples.read(table, encoder, columns, label_column, wanted.task)
+    return trainer.published(usable, options.published) if options.published else trainer.certified(usable)
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class _Trainer:
     encoder: Encoder
     columns: tuple[str, ...]
     label_column: str | None
-    frozen: bool
-    epochs: int | None
-    rate: float | None
-    insecure_seed: int | None
+    options: TrainingOptions
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """A frozen encoder's top is shaped by its pretraining task, and transfers less well."""
+        """The layers to read. A frozen encoder's last one suits its pretraining, and transfers less well."""
         depth = self.encoder.depth
-        if not self.frozen or depth <= 2:
+        if not self.options.frozen or depth <= 2:
             return (depth,)
         return (depth // 3, depth // 2) if self.encoder.audio else (depth - 2, depth - 1)
 
-    def certified(self, examples: Examples, mechanism: Mechanism) -> Model:
-        items, task, labels = examples
-        encoder, epochs = self.encoder, self.epochs
-        if task and not self.frozen:
-            probe = fine_tuning.Probe(task.outputs, task.loss)
-            encoder, epochs = self._tune(examples, probe, _FINE_TUNING_EPOCHS).encoder, None
-        states = input_columns.states(encoder, items, self.layers)
-        goals, loss = (
-            (task.goals(labels), task.loss) if task else (frozen_encoder.gists(states), _tasks.squared_error)
+    def certified(self, usable: Examples) -> Model:
+        task, encoder, optimiser = usable.task, self.encoder, self.options.optimiser
+        objective, epochs = self._certified_objective(task, averaged=False), optimiser.epochs
+        if task and not self.options.frozen:
+            encoder = self._tune(usable, LinearProbe(task.outputs, task.loss), _FINE_TUNING_EPOCHS).encoder
+            epochs = None  # those given were for fine-tuning
+        states = input_columns.states(encoder, usable.items, self.layers)
+        goals = task.goals(usable.labels) if task else frozen_encoder.task_agnostic_goals(states)
+        weights = frozen_encoder.fit(
+            objective, states, goals, epochs=epochs, insecure_seed=optimiser.insecure_seed
         )
-        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2)
-        variables, head = frozen_encoder.fit(
-            states, goals, loss, sender=network, epochs=epochs, insecure_seed=self.insecure_seed
-        )
-        return self._model(encoder, PooledSender(network, variables), task, head)
+        return self._model(encoder, CertifiedSender(objective.sender, weights.sender), task, weights.head)
 
-    def private(
-        self, table: reading.Table, task: Task | None, mechanism: Mechanism, *, epsilon: float, delta: float
-    ) -> Model:
-        """A certified model whose weights are private too. `task` must not come from the rows."""
+    def certified_by_dp_sgd(self, table: reading.Table, epsilon: float) -> Model:
+        """A certified model whose weights are private too, so its task must not come from the rows."""
+        task, optimiser = self.options.declared_task, self.options.optimiser
+        objective = self._certified_objective(task, averaged=True)
         plan = dp_sgd.plan(
-            len(table.rows), epsilon=epsilon, delta=delta, epochs=self.epochs, seed=self.insecure_seed
+            len(table.rows),
+            epsilon=epsilon,
+            delta=self.options.dp_sgd.delta,
+            epochs=optimiser.epochs,
+            seed=optimiser.insecure_seed,
         )
-        rows = dp_sgd_examples.rows(table, self.encoder, self.columns, self.layers, self.label_column, task)
-        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2, averaged=True)
-        loss = task.loss if task else _tasks.squared_error
-        variables, head = dp_sgd.fit(rows, loss, sender=network, plan=plan)
-        sender = PooledSender(network, variables, dp_sgd.record(plan))
-        return self._model(self.encoder, sender, task, head)
+        rows = dp_sgd_examples.read(table, self.encoder, self.columns, self.layers, self.label_column, task)
+        weights = dp_sgd.fit(objective, rows, plan)
+        sender = CertifiedSender(objective.sender, weights.sender, dp_sgd.record(plan))
+        return self._model(self.encoder, sender, task, weights.head)
 
-    def published(self, examples: Examples, paper: PublishedOptions, delta: float) -> Model:
-        task, encoder = examples.task, self.encoder
+    def published(self, usable: Examples, paper: PublishedOptions) -> Model:
+        task, encoder = usable.task, self.encoder
         assert task
         network = paper_networks.network(
             paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads
         )
-        encoder, params, skipped = self._tune(examples, PaperObjective(network, task.loss), _PAPERS_EPOCHS)
-        sender = PaperSender(network, encoder.max_tokens, delta, skipped, {"params": params})
-        return self._model(encoder, sender, task, {"params": params["receiver"]})
+        tuned = self._tune(usable, _PAPER_OBJECTIVES[paper.name](network, task.loss), _PAPERS_EPOCHS)
+        sender = paper_sender.BY_NAME[paper.name](
+            network=network,
+            variables={"params": tuned.params},
+            max_tokens=encoder.max_tokens,
+            delta=self.options.noise.delta,
+            non_finite_steps=tuned.non_finite_steps,
+        )
+        return self._model(tuned.encoder, sender, task, {"params": tuned.params["receiver"]})
 
-    def _tune(
-        self, examples: Examples, objective: fine_tuning.Objective, default_epochs: int
-    ) -> fine_tuning.Tuned:
-        items, task, labels = examples
-        assert task
+    def _certified_objective(self, task: Task | None, *, averaged: bool) -> CertifiedObjective:
+        """Without a task, the head learns to reconstruct each row's mean state."""
+        outputs, loss = (task.outputs, task.loss) if task else (self.encoder.width, squared_error)
+        mechanism = self.options.noise.calibrate(outputs=outputs)
+        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2, averaged=averaged)
+        return CertifiedObjective(network, Head(outputs), loss)
+
+    def _tune(self, usable: Examples, objective: Objective, default_epochs: int) -> fine_tuning.Tuned:
+        optimiser, frozen = self.options.optimiser, self.options.frozen
+        assert usable.task
         return fine_tuning.tune(
             objective,
             self.encoder,
-            items,
-            task.goals(labels),
+            usable.items,
+            usable.task.goals(usable.labels),
             layers=self.layers,
-            frozen=self.frozen,
-            epochs=self.epochs or default_epochs,
-            rate=self.rate or fine_tuning.default_rate(self.encoder.width, frozen=self.frozen),
-            insecure_seed=self.insecure_seed,
+            frozen=frozen,
+            epochs=optimiser.epochs or default_epochs,
+            rate=optimiser.learning_rate or fine_tuning.default_rate(self.encoder.width, frozen=frozen),
+            insecure_seed=optimiser.insecure_seed,
         )
 
-    def _model(
-        self, encoder: Encoder, sender: PooledSender | PaperSender, task: Task | None, head: Any
-    ) -> Model:
-        # The id is random even in a seeded run, where other data would give other weights.
+    def _model(self, encoder: Encoder, sender: Sender, task: Task | None, head: Any) -> Model:
+        # The id is random even in a seeded run: the same seed with other data gives another model.
         model_id, receiver = secrets.token_hex(16), None
         if task:
             receiver = Receiver(model_id=model_id, _task=task, _row_shape=sender.row_shape, _variables=head)
@@ -114,5 +149,5 @@ class Run:
             _encoder=encoder,
             _layers=self.layers,
             _sender=sender,
-            _seeded=self.insecure_seed is not None,
+            _seeded=self.options.optimiser.insecure_seed is not None,
         )

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from _dp_io import checks, messages
+from _dp_io import checks
 from _dp_io.tables import reading
 from nvdp_jax._columns import label_columns
 from nvdp_jax._model.receiver import Receiver
@@ -17,12 +17,18 @@ from nvdp_jax._model.release_file import Release
 from nvdp_jax._networks.pooling import Head
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._tasks import Loss, Scores
+from nvdp_jax._training import loop
 
 _BATCH_SIZE = 256
 _STEPS = 800
-_PRECISION = 2.5  # of the prior on each weight
+_PRIOR_PRECISION = 2.5  # of the Gaussian prior on each weight
 _OPTIMISER = optax.flatten(optax.adam(optax.linear_schedule(1e-2, 0.0, _STEPS)))
 _OWN_LABELS = "the labels that the head was fitted with"
+
+
+class _State(NamedTuple):
+    variables: Any
+    optimiser: optax.OptState
 
 
 def fit(
@@ -45,7 +51,7 @@ def fit(
         label_column: The column of `labels`; by default as in `train`.
         quoting: How the file of `labels` quotes its cells, as in `train`.
         task: "classification" or "regression"; by default as in `train`.
-        seed: For the start and the batches. No guarantee depends on it.
+        seed: For the first weights and the batches. No guarantee depends on it.
     """
     checks.seed("seed", seed)
     column = None
@@ -54,7 +60,7 @@ def fit(
         column = label_columns.usual_column(table) if label_column is None else label_column
         chosen = label_columns.task_of(table.cells(column, option="--label-column"), column=column, name=task)
         values = label_columns.read(table, column, chosen)
-        rows = np.array(_places(table, values, len(release)))
+        rows = np.array(_release_rows(table, values, len(release)))
         reading.warn_of_gaps(values, "have no label, and are left out")
         loss, goals = chosen.loss, chosen.goals([value for value in values if value is not None])
     elif label_column is not None or quoting is not None or task is not None:
@@ -79,7 +85,7 @@ def fit(
     )
 
 
-def _places(table: reading.Table, labels: Sequence[Any], size: int) -> Sequence[int]:
+def _release_rows(table: reading.Table, labels: Sequence[Any], size: int) -> Sequence[int]:
     """The release's row for each of `labels` that is not None."""
     if not table.has("row"):
         filled = [row for row, label in enumerate(labels) if label is not None]
@@ -104,7 +110,7 @@ def _places(table: reading.Table, labels: Sequence[Any], size: int) -> Sequence[
 
 
 def fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any:
-    """The variables of a `Head` that are likeliest under a Gaussian prior, which matters for few rows."""
+    """The variables of a `Head` at the posterior mode. The Gaussian prior matters when there are few rows."""
     random, head = np.random.default_rng(seed), Head(goals.shape[1])
 
     def take(index: np.ndarray) -> Sample:
@@ -112,24 +118,28 @@ def fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any
 
     variables = jax.jit(head.init)(jax.random.key(random.integers(2**31)), take(np.zeros(1, int)))
     # Noisy regression goals have a large variance, and are that much weaker as evidence.
-    spread = max(float(goals.var()), 1.0) if head.outputs == 1 else 1.0
-    moments, penalty = _OPTIMISER.init(variables), _PRECISION * spread / len(goals)
-    for batch in messages.progress(random.integers(len(goals), size=(_STEPS, _BATCH_SIZE)), "Fitting"):
-        variables, moments = _step(head, loss, variables, moments, take(batch), goals[batch], penalty)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables)):
+    variance = max(float(goals.var()), 1.0) if head.outputs == 1 else 1.0
+    penalty = _PRIOR_PRECISION * variance / len(goals)
+
+    def step(state: _State, _: int, rows: np.ndarray) -> _State:
+        return _step(head, loss, state, take(rows), goals[rows], penalty)
+
+    batches = random.integers(len(goals), size=(_STEPS, _BATCH_SIZE))
+    state = loop.run_steps(
+        step, _State(variables, _OPTIMISER.init(variables)), batches, description="Fitting"
+    )
+    if not loop.is_finite(state.variables):
         raise ValueError(
             "fitting gave weights that are not finite; the release's labels are too noisy to use"
         )
-    return variables
+    return state.variables
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(
-    head: Head, loss: Loss, variables: Any, moments: Any, sample: Sample, goals: jax.Array, penalty: float
-) -> Any:
+def _step(head: Head, loss: Loss, state: _State, sample: Sample, goals: jax.Array, penalty: float) -> _State:
     def mean_loss(variables: Any) -> jax.Array:
         outputs: Any = head.apply(variables, sample)
         return loss(outputs, goals).mean() + penalty * optax.tree.norm(variables, squared=True) / 2
 
-    updates, moments = _OPTIMISER.update(jax.grad(mean_loss)(variables), moments, variables)
-    return optax.apply_updates(variables, updates), moments
+    updates, optimiser = _OPTIMISER.update(jax.grad(mean_loss)(state.variables), state.optimiser)
+    return _State(optax.apply_updates(state.variables, updates), optimiser)

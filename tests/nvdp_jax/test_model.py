@@ -1,5 +1,6 @@
 """The privacy rules and stored formats, on models that version 1 of the format wrote."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -17,6 +18,7 @@ from nvdp_jax._privacy.mechanisms import Mechanism
 
 DATA = Path(__file__).parent / "data"
 LABELS = ["liked", "disliked"] * 4
+SCORES = {"task": "regression", "low": 0, "high": 1, "centre": 0.5, "scale": 1}
 
 
 def rows(*texts):
@@ -80,6 +82,23 @@ def test_version_1_files_for_scores_and_for_the_papers_model_keep_their_meaning(
     assert model.evaluate(DATA / "reviews.csv", draws=1).empirical.papers_average == pytest.approx(
         23.835, rel=1e-3
     )
+
+
+@pytest.mark.parametrize("name", ["cap", "nvib", "scores", "paper", "private"])
+def test_saving_a_version_1_model_again_keeps_every_setting(name, tmp_path):
+    model = Model.load(source := DATA / f"model_v1_{name}")
+    # Column names can come from a NumPy array.
+    dataclasses.replace(model, label_column=np.str_(model.label_column)).save(tmp_path / "m")
+    for file in ("nvdp.json", "receiver/receiver.json"):
+        before, after = (json.loads((folder / file).read_bytes()) for folder in (source, tmp_path / "m"))
+        assert {key: after[key] for key in before} == before
+        assert after.keys() - before.keys() <= {"audio_column", "max_tokens", "paired", "averaged"}
+
+
+def test_a_receiver_states_its_labels_or_its_score_range():
+    classes, scores = (Receiver.load(DATA / f"model_v1_{name}") for name in ("cap", "scores"))
+    assert (classes.labels, classes.score_range) == (("disliked", "liked"), None)
+    assert (scores.labels, scores.score_range) == ((), (1.5, 4.5))
 
 
 def test_a_release_file_holds_vectors_and_public_settings_only(model, tmp_path):
@@ -206,11 +225,19 @@ def test_evaluation_scores_real_releases(folder, capsys):
         ("nvdp.json", {"mechanism": {"name": "new", "slots": 1, "dim": 3}}, "unknown mechanism 'new'"),
         ("nvdp.json", {"mechanism": {"name": "none", "slots": 1, "dim": 4}}, "sender.safetensors is damaged"),
         ("nvdp.json", {"mechanism": None}, "nvdp.json is damaged"),
-        ("nvdp.json", {"text_columns": "sentence"}, "text_columns should be a list"),
+        ("nvdp.json", {"text_columns": "sentence"}, r"Expected `array`, got `str` - at `\$.text_columns`"),
+        ("nvdp.json", {"text_columns": []}, "damaged: it names no text_columns and no audio_column"),
+        ("nvdp.json", {"encoder_layers": []}, "nvdp.json is damaged: .*encoder_layers"),
+        ("nvdp.json", {"max_tokens": 0}, "nvdp.json is damaged: .*max_tokens"),
+        ("nvdp.json", {"paired": "no"}, "nvdp.json is damaged: .*paired"),
+        ("nvdp.json", {"mechanism": {"name": "vib"}}, "nvdp.json is damaged: it lacks 'outputs'"),
         ("nvdp.json", {"encoder_layers": [3]}, "no layer 3"),
         ("receiver/receiver.json", {"format_version": 2}, "receiver.json has format version 2"),
         ("receiver/receiver.json", {"model_id": "other"}, "model id is not that of"),
-        ("receiver/receiver.json", {"task": "ranking"}, "unknown task"),
+        ("receiver/receiver.json", {"task": "ranking"}, r"Invalid value 'ranking' - at `\$.task`"),
+        ("receiver/receiver.json", {"dim": True}, "receiver.json is damaged: .*dim"),
+        ("receiver/receiver.json", SCORES | {"scale": 0}, "receiver.json is damaged: scale must be"),
+        ("receiver/receiver.json", SCORES | {"low": math.nan}, "receiver.json is damaged: the range"),
         ("receiver/receiver.json", {"labels": list("abc")}, "model.safetensors is damaged"),
     ],
 )
@@ -226,6 +253,9 @@ def test_a_damaged_or_newer_model_is_refused_by_name(folder, name, change, messa
         ({}, {"format_version": "2"}, "release has format version 2"),
         ({}, {"privacy": "{"}, "release is damaged"),
         ({}, {"privacy": '{"format_version": 2}'}, "record of .*release has format version 2"),
+        ({}, {"privacy": "[]"}, "release is damaged: .*privacy"),
+        ({}, {"labels": json.dumps(SCORES | {"epsilon": 0})}, "release is damaged: the label epsilon"),
+        ({}, {"labels": json.dumps(SCORES | {"epsilon": 1})}, "release is damaged: it lacks 'labels'"),
         ({"z": np.zeros((8, 3))}, {}, "release is damaged"),
         ({"log_pi": np.zeros((7, 1))}, {}, "release is damaged"),
         ({"z": np.full((8, 1, 3), np.nan)}, {}, "not finite"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from nvdp_jax import _metrics
+from nvdp_jax import _tasks
 from nvdp_jax._columns import label_columns
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._tasks import Classes, Scores
@@ -18,13 +18,13 @@ def test_class_metrics_agree_with_scikit_learn(labels):
     }
     if len(labels) == 2:
         expected["f1"] = metrics.f1_score(truth, predicted, pos_label="1")
-    assert _metrics.of_classes(truth, predicted, labels) == pytest.approx(expected)
+    assert _tasks.class_metrics(truth, predicted, labels) == pytest.approx(expected)
 
 
 def test_correlations():
-    found = _metrics.of_scores([0, 1, 2, 3], [0, 1, 2, 30])
+    found = _tasks.score_metrics([0, 1, 2, 3], [0, 1, 2, 30])
     assert found == pytest.approx({"pearson": 45.5 / np.sqrt(5 * 632.75), "spearman": 1})
-    assert _metrics.of_scores([0, 1], [2, 2]) == {"pearson": 0, "spearman": 0}
+    assert _tasks.score_metrics([0, 1], [2, 2]) == {"pearson": 0, "spearman": 0}
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ import soundfile
 from _dp_io.tables import reading
 from nvdp_jax import Model, Release
 from nvdp_jax._columns import input_columns
-from nvdp_jax._model.certified_sender import PooledSender
-from nvdp_jax._networks.pooling import Sender, sender_shapes
+from nvdp_jax._model.certified_sender import CertifiedSender
+from nvdp_jax._networks.pooling import PoolingNetwork, sender_shapes
 from nvdp_jax._privacy.mechanisms import Mechanism
-from nvdp_jax._training import private_rows
+from nvdp_jax._training import dp_sgd_examples
 from nvdp_jax.encoders import _encoder
 from nvdp_jax.encoders._load import load
 from nvdp_jax.encoders._text.bert import Bert
@@ -39,7 +39,7 @@ class Leaky(Bert):
         return jnp.where(jnp.isfinite(x).all(), x, 0 * x if self.hides else jnp.nan)
 
 
-class Uneven(Sender):
+class Uneven(PoolingNetwork):
     """Its result depends on the lane, as rounding does for some shapes and processors."""
 
     def __call__(self, tokens, rows):
@@ -83,7 +83,7 @@ def test_a_bad_row_releases_the_fixed_point_and_changes_no_other(capsys, name, h
 def test_a_bad_row_adds_nothing_to_private_training_and_changes_no_other():
     model = leaky()
     clean, spoilt = (
-        private_rows.rows(table(texts), model._encoder, ["sentence"], model._layers, None, None)
+        dp_sgd_examples.read(table(texts), model._encoder, ["sentence"], model._layers, None, None)
         for texts in (CLEAN, SPOILT)
     )
     np.testing.assert_array_equal(spoilt.means[OTHERS], clean.means[OTHERS])
@@ -121,7 +121,7 @@ def test_a_clips_posterior_is_the_same_whatever_lane_the_other_clips_leave_it(tm
     encoder, random = load(DATA / "wav2vec2"), np.random.default_rng(0)
     network = Uneven(Mechanism.calibrate("nvib", 8, delta=1e-5, slots=None, dim=None))
     shapes = sender_shapes(network, width=encoder.width)
-    sender = PooledSender(network, jax.tree.map(lambda x: random.normal(0.02, 0.2, x.shape), shapes))
+    sender = CertifiedSender(network, jax.tree.map(lambda x: random.normal(0.02, 0.2, x.shape), shapes))
     samples = encoder.network.most_samples(48)  # ten to a batch, which no vector instruction divides
 
     def item(sound):

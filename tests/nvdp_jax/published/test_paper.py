@@ -14,15 +14,15 @@ from scipy import special
 import nvdp_jax
 from nvdp_jax._cli import main
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import Paper
-from nvdp_jax._published.paper_sender import PaperObjective
+from nvdp_jax._published.paper_networks import PublishedOptions
 from nvdp_jax._tasks import squared_error
 from nvdp_jax._training import fine_tuning
+from nvdp_jax._training.fine_tuning_objectives import LinearProbe, TokenObjective
 from nvdp_jax.encoders._load import load
 
 pytestmark = pytest.mark.usefixtures("_workplace")
 
-CLIPPED = Paper(name="paper", mean_norm=2.0, std_floor=True, alpha_max=0.7)
+CLIPPED = PublishedOptions(name="paper", mean_norm=2.0, std_floor=True, alpha_max=0.7)
 STATES = np.random.default_rng(0).normal(size=(2, 5, 12)).astype(np.float32)
 MASK = np.arange(5) < np.array([[5], [3]])
 KEY = jax.random.key(0)
@@ -30,7 +30,7 @@ KEY = jax.random.key(0)
 
 @pytest.mark.parametrize("skipped", [(), ("mean",), ("std",), ("alpha",), paper_networks.RULES])
 def test_each_clipping_rule_acts_alone(skipped):
-    paper = Paper.from_options(
+    paper = PublishedOptions.from_options(
         "paper",
         no_privacy=False,
         no_clipping=False,
@@ -50,7 +50,7 @@ def test_each_clipping_rule_acts_alone(skipped):
 
 @pytest.fixture(scope="module")
 def started():
-    objective = PaperObjective(paper_networks.network(CLIPPED, outputs=2, width=12, heads=3), squared_error)
+    objective = TokenObjective(paper_networks.network(CLIPPED, outputs=2, width=12, heads=3), squared_error)
     return objective, jax.jit(objective.init)(KEY, STATES, MASK)
 
 
@@ -178,7 +178,7 @@ def test_the_baselines_learn_on_a_frozen_encoder(options):
 def tune(goals, epochs, rows):
     encoder = load("bert")
     items = [encoder.prepare((f"{row % 10} {row // 10 % 10} {row // 100}",)) for row in range(rows)]
-    probe = fine_tuning.Probe(1, squared_error)
+    probe = LinearProbe(1, squared_error)
     settings = {"layers": (2,), "frozen": True, "rate": 1e-3, "insecure_seed": 0}
     return fine_tuning.tune(probe, encoder, items, np.float32(goals)[:, None], epochs=epochs, **settings)
 

@@ -15,6 +15,7 @@ import nvdp_jax
 from _dp_io.tables import reading
 from nvdp_jax._cli import main
 from nvdp_jax._training import dp_sgd, dp_sgd_examples
+from nvdp_jax._training.options import declared_task
 from nvdp_jax.encoders._load import load
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -126,12 +127,12 @@ def test_rows_reach_the_folder_only_through_the_noisy_sums(monkeypatch, declared
 
 @pytest.mark.parametrize("declared", [(["a", "b"], None), (None, (0, 5))])
 def test_replacing_a_row_changes_no_other_rows_entry(declared):
-    task, encoder = dp_sgd_examples.task(*declared, None), load("roberta")
+    task, encoder = declared_task(*declared, None), load("roberta")
     labels = task.labels if declared[0] else ("1", "4")
     rows = [{"x": "good " * n, "y": "the film", "label": labels[n % 5 == 0]} for n in range(1, 11)]
 
     def entries(first):
-        return dp_sgd_examples.rows(reading.read([first, *rows]), encoder, ("x", "y"), (1,), "label", task)
+        return dp_sgd_examples.read(reading.read([first, *rows]), encoder, ("x", "y"), (1,), "label", task)
 
     usual = entries(rows[0])
     for first in ({"x": "", "y": "a", "label": labels[0]}, {"x": "dull " * 99, "y": "a", "label": "1e9"}, {}):
@@ -146,7 +147,9 @@ def test_the_centre_is_estimated_inside_the_plan_and_shrinks_under_noise(monkeyp
     def centre(noise):
         monkeypatch.setattr("accounting._epsilon.poisson.calibrate", lambda *_, **__: noise)
         plan = dp_sgd.plan(4000, epsilon=1, delta=1e-6, epochs=1, seed=0)
-        rows = dp_sgd.Rows(np.full((4000, 1, 100), 7, np.float32), None, np.ones(4000, bool))
+        rows = dp_sgd_examples.PrivateExamples(
+            np.full((4000, 1, 100), 7, np.float32), None, np.ones(4000, bool)
+        )
         found = dp_sgd._centre(plan, plan.batches(rows), 4, 100, dp_sgd.LocalDevices())
         assert plan.steps_drawn == 4
         return found

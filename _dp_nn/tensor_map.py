@@ -148,8 +148,8 @@ def _split(
     value: Any, names: tuple[str, ...], axes: tuple[int, ...] | None
 ) -> Iterable[tuple[str, np.ndarray]]:
     """Undoes `_take`."""
-    if axes:  # XLA transposes several times as fast as NumPy copies a transposed view
-        value = jnp.transpose(value, np.argsort(axes).tolist())
+    if axes:  # before the conversion to NumPy, since XLA transposes several times as fast
+        value = value.transpose(np.argsort(axes).tolist())
     return zip(names, np.split(np.asarray(value), len(names)), strict=True)
 
 

@@ -12,7 +12,7 @@ import nvdp_jax
 from _dp_io import checkpoints, files
 from nvdp_jax import _cli_output
 from nvdp_jax.encoders import _load
-from nvdp_jax.encoders._encoder import Batch, Encoder, Item
+from nvdp_jax.encoders._encoder import EncodedBatch, Encoder, Item
 
 from harness import result_cache
 from harness.tables import Summary
@@ -33,7 +33,7 @@ class RememberingEncoder(Encoder):
     folder: Path
     pretrained: Any = dataclasses.field(repr=False)
 
-    def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[Batch]:
+    def encode(self, items: Sequence[Item | None], layers: Sequence[int]) -> Iterator[EncodedBatch]:
         if self.params is not self.pretrained:
             yield from super().encode(items, layers)
             return
@@ -47,9 +47,9 @@ class RememberingEncoder(Encoder):
             with files.staged(path) as draft:
                 checkpoints.write_tensors(draft, tensors)
         stored, _ = checkpoints.read_tensors(path)
-        for index in range(len(stored) // len(Batch._fields)):
-            rows, states, mask, second = (stored[f"{index}/{name}"] for name in Batch._fields)
-            yield Batch(rows.tolist(), states.astype(np.float32), mask, second)
+        for index in range(len(stored) // len(EncodedBatch._fields)):
+            rows, states, mask, second = (stored[f"{index}/{name}"] for name in EncodedBatch._fields)
+            yield EncodedBatch(rows.tolist(), states.astype(np.float32), mask, second)
 
 
 def encoder(name: str, out: Path, *, max_tokens: int | None = None) -> Encoder:

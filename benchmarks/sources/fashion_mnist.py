@@ -19,8 +19,8 @@ from scipy import ndimage
 
 from _dp_io import checkpoints, files, messages
 from _dp_nn.layers import gelu
-from tta_jax.models._convnext import ConvNeXt
-from tta_jax.models._vit import ViT
+from tta_jax.models._architectures.convnext import ConvNeXt
+from tta_jax.models._architectures.vit import ViT
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 PARTS = {"train": slice(0, 30_000), "tune": slice(30_000, 41_200), "score": slice(41_200, 70_000)}

@@ -1,10 +1,12 @@
 """What describes one kind of encoder, and how its Hugging Face checkpoint is read and written."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from _dp_io import checkpoints, checks, files
@@ -21,6 +23,7 @@ _OLD_ENDINGS = {
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
+_param_shapes = functools.cache(Transformer.param_shapes)  # tracing takes longer than reading a small model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ class Architecture:
     def read_params(self, folder: Path, network: Transformer) -> Any:
         tensors = {self._current_name(name): t for name, t in checkpoints.read_weights(folder)[0].items()}
         try:
-            return self._tensor_map(network).load(tensors, network.param_shapes())
+            return self._tensor_map(network).load(tensors, _param_shapes(network))
         except ValueError as error:
             raise ValueError(f"cannot load the encoder in {folder}: {error}") from error
 
@@ -68,8 +71,8 @@ class Architecture:
         """Writes a checkpoint. The source's `config.json` is not copied, because it can hold a path."""
         settings = {**self.required_settings, **self.extra_settings, **dataclasses.asdict(network)}
         files.write_json(folder / CONFIG, {"model_type": self.model_type, **settings})
-        tensors = self._tensor_map(network).dump(params)
-        tensors = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
+        on_host = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params)
+        tensors = self._tensor_map(network).dump(on_host)
         checkpoints.write_tensors(folder / checkpoints.WEIGHTS, tensors, {"format": "pt"})
 
     def _tensor_map(self, network: Transformer) -> TensorMap:

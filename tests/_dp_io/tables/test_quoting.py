@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from _dp_io.tables import reading
 
-SAVED = Path(__file__).parent / "data" / "saved_by_tools"
+SAVED = Path(__file__).parent / "saved_by_tools"
 
 
 def write(path, content):

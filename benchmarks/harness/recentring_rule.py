@@ -14,7 +14,7 @@ import optax
 import dp_jax
 from dp_jax._gradients import clipping
 from tta_jax._core.adapter import AdapterState
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +33,15 @@ class RecentringRule:
     def zeros(self, adapted: Any) -> jax.Array:
         return jnp.zeros(self.classes)
 
-    def gather(self, model: Model, state: AdapterState, inputs: Any, mask: jax.Array) -> tuple[Any, ...]:
+    def gather(
+        self, model: PerExampleModel, state: AdapterState, inputs: Any, mask: jax.Array
+    ) -> tuple[Any, ...]:
         logits = jax.lax.map(lambda example: model.logits({}, example), inputs, batch_size=8)
         unit = (logits - logits.mean(axis=1, keepdims=True)) / (self.spread * math.sqrt(self.classes))
         total = clipping.clip_and_sum(unit * self.privacy.clip_norm, self.privacy.clip_norm, mask)
         return total, state.memory, logits - state.memory["offset"]
 
-    def update(self, model: Model, state: AdapterState, mean: jax.Array) -> AdapterState:
+    def update(self, model: PerExampleModel, state: AdapterState, mean: jax.Array) -> AdapterState:
         total = state.memory["sum"] + mean * math.sqrt(self.classes) / self.privacy.clip_norm
         updates, size = state.memory["updates"] + 1, self.privacy.batch_size
         # The mean is shrunk as in James and Stein's estimator, by its noise and its sampling error.

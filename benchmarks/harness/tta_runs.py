@@ -18,12 +18,12 @@ import dp_jax
 import tta_jax
 from _dp_io import checkpoints, files
 from dp_jax._gradients import clipping
-from tta_jax._commands.adapt_options import EARLY_LAYERS_ONLY, METHODS
+from tta_jax._commands.method_names import EARLY_LAYERS_ONLY, METHODS
 from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter
-from tta_jax._published.methods import Method
-from tta_jax._published.non_private_rule import BaselineRule, Pass
-from tta_jax.models._common import early_norms
+from tta_jax._methods.method import FullMethod
+from tta_jax._methods.non_private_rule import NonPrivateRule, Pass
+from tta_jax.models._classifier import early_norms
 
 from harness.recentring_rule import RecentringRule
 
@@ -57,7 +57,7 @@ class Segment(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormFilter(BaselineRule):
+class NormFilter(NonPrivateRule):
     threshold: float
 
     def score(self, *arguments: Any) -> Pass:
@@ -65,7 +65,7 @@ class NormFilter(BaselineRule):
         return found._replace(keep=found.keep & (clipping.squared_norms(found.grads) < self.threshold**2))
 
 
-class SafeFilter(Method):
+class SafeFilter(FullMethod):
     """The entropy filter as a factor of 0 or 1 on one example's loss, which costs no privacy."""
 
     def score(self, logits: jax.Array, shuffled_logits: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -169,11 +169,11 @@ class Runner:
             )
             optimizer = optax.chain(optimizer, optax.stateless(pull))
         elif setting.form == "safe filter":
-            method = SafeFilter(margin=0.4)
+            method = SafeFilter(loss=method.loss, margin=0.4)
         elif setting.form == "batch clipping":
             optimizer = optax.chain(optax.clip_by_global_norm(setting.clip_norm), optimizer)
         elif setting.form == "loss filter":
-            method = dataclasses.replace(method, margin=0.4)
+            method = dataclasses.replace(FullMethod.of(method), margin=0.4)
         adapter = tta_jax.adapter(
             self.apply_fn,
             method,

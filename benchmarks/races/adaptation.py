@@ -13,11 +13,12 @@ from PIL import Image
 
 import dp_jax
 import tta_jax
-from tta_jax._commands.adapt_options import METHODS, Settings
+from tta_jax._commands.adapt_options import AdaptOptions
+from tta_jax._commands.method_names import METHODS
 from tta_jax._core import parameters
 from tta_jax._images import batching
 from tta_jax.models import _precision
-from tta_jax.models._vit import ViT
+from tta_jax.models._architectures.vit import ViT
 
 from races import inputs
 from races.timing import Runner
@@ -76,7 +77,7 @@ def method(model: str, batch: int, precision: str, private: bool, name: str = "t
 
 
 def bare_steps(model: str, records: int) -> Runner:
-    classifier, settings = tta_jax.load_classifier(model), Settings(epsilon=10)
+    classifier, settings = tta_jax.load_classifier(model), AdaptOptions(epsilon=10)
     adapter, size = settings.adapter_for(classifier, records), settings.batch_size
     return _stepping(adapter, classifier, settings.precision, size, -(-records // size))
 

@@ -50,9 +50,9 @@ def all_pairs(shared: bool, every_order: bool = False) -> Runner:
         lambda: (
             empirical.measure(posterior, order=ORDER, delta=1e-5)
             if every_order
-            else empirical._sweep(pairwise.Rows(posterior), ORDER - 1, 1e-5)
+            else empirical._sweep(pairwise.PosteriorRows(posterior), ORDER - 1, 1e-5)
         ),
-        lambda: pairwise.Rows(posterior).larger(slice(CHECKED), slice(None), ORDER - 1).max(axis=1),
+        lambda: pairwise.PosteriorRows(posterior).larger(slice(CHECKED), slice(None), ORDER - 1).max(axis=1),
     )
 
 

@@ -13,7 +13,7 @@ import dp_jax
 from dp_jax._shared import checked_mask, with_automatic_axes
 from tta_jax._core import batch_statistics, parameters
 from tta_jax._core.parameters import Adapted, Path, Shape
-from tta_jax._core.per_example_model import ApplyFn, Model
+from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 from tta_jax._core.window import Window
 
 PyTree = Any
@@ -21,14 +21,20 @@ Privacy = dp_jax.Gaussian | dp_jax.ClipOnly | None
 
 
 class AdapterState(struct.PyTreeNode):
-    adapted: Adapted
+    """What `Adapter.step` carries from batch to batch. It is a pytree, whose fields and methods are internal.
+
+    It holds secrets, so save only `dp_jax.without_secrets(state)`. `Adapter.merge` gives its model.
+    """
+
+    adapted: Adapted  # the current values of the trainable parameters
     optimizer: optax.OptState
-    memory: PyTree  # the rule's own; under a Gaussian, a function of noisy outputs alone
-    mechanism: optax.OptState
-    window: Window | None
-    batches: jax.Array
+    memory: PyTree  # what the rule remembers; in a private rule, it is computed from noisy values alone
+    mechanism: optax.OptState  # that of `dp_jax.private_mean`, or None without privacy
+    window: Window | None  # None if every batch is an update
+    batches: jax.Array  # how many were seen
 
     def descend(self, optimizer: optax.GradientTransformation, gradient: Adapted) -> "AdapterState":
+        """The state after one step of `optimizer`."""
         updates, state = optimizer.update(gradient, self.optimizer, self.adapted)
         return self.replace(adapted=optax.apply_updates(self.adapted, updates), optimizer=state)
 
@@ -38,7 +44,10 @@ class AdapterState(struct.PyTreeNode):
 
 
 class Rule(Protocol):
-    """One form of a method. Data passes from `gather` to `update` through the mechanism."""
+    """What a batch sums to, and how that sum moves the model.
+
+    `Adapter` adds the noise between `gather` and `update`, so a private rule's `update` never sees raw data.
+    """
 
     def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, PyTree]:
         """The adapted parameters, optimiser state and memory of an unadapted model."""
@@ -47,11 +56,11 @@ class Rule(Protocol):
         """What an empty batch sums to."""
 
     def gather(
-        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+        self, model: PerExampleModel, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
         """The batch's sum, the next memory and the logits."""
 
-    def update(self, model: Model, state: AdapterState, mean: PyTree) -> AdapterState:
+    def update(self, model: PerExampleModel, state: AdapterState, mean: PyTree) -> AdapterState:
         """Moves the parameters, given a full window's noisy mean or, without privacy, its sum."""
 
 
@@ -67,7 +76,7 @@ class Adapter:
     _apply_fn: ApplyFn
     _rule: Rule
     _window: int
-    _window_in_records: bool = False  # masked slots count too; otherwise the window is in batches
+    _window_in_records: bool = False  # if so, `_window` counts slots, masked or not; otherwise batches
     _inspected_shapes: set[tuple[Shape, ...]] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def epsilon(self, *, delta: float) -> float:
@@ -122,20 +131,20 @@ class Adapter:
     def _step(
         self, params: PyTree, state: AdapterState, inputs: PyTree, mask: jax.Array | None
     ) -> tuple[AdapterState, jax.Array]:
-        model = Model(self._apply_fn, params)
+        model = PerExampleModel(self._apply_fn, params)
         mask = checked_mask(inputs, mask)
         self._inspect_once(model, inputs)
         total, memory, logits = self._rule.gather(model, state, inputs, mask)
         return self._absorb(model, state.replace(memory=memory), total, mask.size), logits
 
-    def _inspect_once(self, model: Model, inputs: PyTree) -> None:
+    def _inspect_once(self, model: PerExampleModel, inputs: PyTree) -> None:
         """Outside `jit` this runs at every step, so it remembers the kinds of example that it has seen."""
         shapes = tuple(jnp.shape(x)[1:] for x in jax.tree.leaves(inputs))
         if shapes not in self._inspected_shapes:
             batch_statistics.warn_if_used(model, inputs)
             self._inspected_shapes.add(shapes)
 
-    def _absorb(self, model: Model, state: AdapterState, total: PyTree, slots: int) -> AdapterState:
+    def _absorb(self, model: PerExampleModel, state: AdapterState, total: PyTree, slots: int) -> AdapterState:
         """Adds the sum of a batch of `slots` to the window, and updates if that fills it."""
         total = optax.tree.cast_like(total, self._rule.zeros(state.adapted))
         held = state.replace(batches=state.batches + 1)
@@ -149,7 +158,7 @@ class Adapter:
         window, state = held.window.add(total, size, self._window, update, held)
         return state.replace(window=window)
 
-    def _update(self, model: Model, state: AdapterState, total: PyTree) -> AdapterState:
+    def _update(self, model: PerExampleModel, state: AdapterState, total: PyTree) -> AdapterState:
         if not isinstance(self.privacy, dp_jax.Gaussian):
             return self._rule.update(model, state, total)
         clipped = dp_jax.ClippedSum(total, self.privacy.clip_norm)

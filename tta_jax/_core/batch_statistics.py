@@ -15,14 +15,14 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from tta_jax._core import parameters
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 
 PyTree = Any
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
-def warn_if_used(model: Model, inputs: PyTree) -> None:
+def warn_if_used(model: PerExampleModel, inputs: PyTree) -> None:
     """Only the shapes and types of `inputs` are read."""
     # A prime batch size that divides no other axis can be recognised after any reshape or transpose.
     lengths = {length for x in jax.tree.leaves(model.params) for length in np.shape(x)}
@@ -39,7 +39,7 @@ def warn_if_used(model: Model, inputs: PyTree) -> None:
         )
 
 
-def _sums_over_the_batch(model: Model, inputs: PyTree, size: int) -> bool:
+def _sums_over_the_batch(model: PerExampleModel, inputs: PyTree, size: int) -> bool:
     """Whether the logits of `size` examples depend on a sum that drops the batch axis and keeps another."""
 
     def forward(batch: PyTree) -> jax.Array:

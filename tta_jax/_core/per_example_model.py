@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from dp_jax._shared import widen
-from tta_jax._core import objectives, parameters
+from tta_jax._core import parameters
 from tta_jax._core.parameters import Adapted
 
 PyTree = Any
@@ -16,7 +16,7 @@ ApplyFn = Callable[[PyTree, PyTree], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class PerExampleModel:
     apply_fn: ApplyFn
     params: PyTree
 
@@ -30,12 +30,6 @@ class Model:
                 f"apply_fn must return logits [B, K], got {jax.tree.map(jnp.shape, logits)} for B = 1"
             )
         return widen(logits.reshape(-1))
-
-    def shuffled_logits(self, adapted: Adapted, example: PyTree, key: jax.Array, grid: int | None) -> Any:
-        """The logits of the image with its tiles shuffled, without a gradient; None without a grid."""
-        if grid is None:
-            return None
-        return self.logits(jax.lax.stop_gradient(adapted), objectives.shuffle_tiles(key, example, grid))
 
     def source(self, adapted: Adapted) -> Adapted:
         """The values from which `adapted` started."""

@@ -12,7 +12,7 @@ import dp_jax
 from dp_jax._shared import factored, isolated_sum
 from tta_jax._core.adapter import AdapterState, Rule
 from tta_jax._core.parameters import Adapted
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 
 PyTree = Any
 
@@ -26,16 +26,16 @@ class PerExampleRule(Rule):
 
     @abc.abstractmethod
     def contribution(
-        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
     ) -> tuple[PyTree, jax.Array]:
         """What one example gives before clipping, and its logits. `key` is its public randomness."""
 
     @abc.abstractmethod
-    def clip_and_sum(self, model: Model, contributions: PyTree, keep: jax.Array) -> PyTree:
+    def clip_and_sum(self, model: PerExampleModel, contributions: PyTree, keep: jax.Array) -> PyTree:
         """The sum of the contributions kept, each clipped to the mechanism's norm."""
 
     def gather(
-        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+        self, model: PerExampleModel, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
         def per_example(slot: PyTree) -> tuple[PyTree, jax.Array]:
             return self.contribution(model, state, *slot)

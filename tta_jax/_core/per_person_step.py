@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 
 from dp_jax._shared import isolated_sum, squared_norms
 from tta_jax._core.adapter import Adapter, AdapterState
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._core.per_example_rule import PerExampleRule
 
 PyTree = Any
@@ -33,7 +33,7 @@ class Places(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """A batch so far. It has no noise yet, so it is a secret."""
+    """The sums of a batch whose chunks have not all been added. They have no noise yet, so are secret."""
 
     total: PyTree  # of the people who are complete, each clipped
     sums: jax.Array  # [lanes, size]: the flat sum of what each lane's current person has given so far
@@ -72,7 +72,7 @@ class ByPerson:
         self, params: PyTree, state: AdapterState, pending: Pending, inputs: PyTree, places: Places, mask: Any
     ) -> tuple[Pending, jax.Array]:
         """Also returns the chunk's logits. A masked or non-finite image is left out of its person's mean."""
-        model = Model(self.adapter._apply_fn, params)
+        model = PerExampleModel(self.adapter._apply_fn, params)
         keys = jax.vmap(jax.random.fold_in)(state.slot_keys(self.slots)[places.slot], places.image)
 
         def per_image(slot: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -97,4 +97,6 @@ class ByPerson:
 
     def finish(self, params: PyTree, state: AdapterState, pending: Pending) -> AdapterState:
         """Slots that nobody filled count as masked."""
-        return self.adapter._absorb(Model(self.adapter._apply_fn, params), state, pending.total, self.slots)
+        return self.adapter._absorb(
+            PerExampleModel(self.adapter._apply_fn, params), state, pending.total, self.slots
+        )

@@ -17,7 +17,8 @@ class Window(Secret):
     """The sum of the batches seen since the last update. It has no noise yet, so it is a secret."""
 
     secret_window_sum: PyTree = struct.field(repr=False)
-    filled: jax.Array
+    filled: jax.Array  # how many batches, or records, the sum holds
+    # The sum's tree structure and shapes, from which it is rebuilt after `without_secrets`.
     layout: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]] = struct.field(pytree_node=False)
 
     @classmethod
@@ -37,7 +38,10 @@ class Window(Secret):
     def add(
         self, part: PyTree, size: int, length: int, update: Callable[[Self], T], held: T
     ) -> tuple[Self, T]:
-        """Adds a batch of `size`. Returns the window, and `update(window)` if it is full, else `held`."""
+        """Adds the sum of a batch that counts as `size` towards the window's `length`.
+
+        Returns an empty window and `update(full_window)` if that fills it, or the grown window and `held`.
+        """
         require_present(self.secret_window_sum)
         grown = self.replace(
             secret_window_sum=jax.tree.map(jnp.add, self.secret_window_sum, part), filled=self.filled + size

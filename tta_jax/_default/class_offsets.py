@@ -13,10 +13,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-_TOLERATED_COST = 0.38  # relative margin lost, for each prediction changed
-_SURE = 0.008  # evidence at which small offsets apply in full
-_STAKE = 0.05  # what is added to that, for each unit of the offsets' variance times the evidence's noise
+# Trying offsets
+_FIRST_GAIN, _GAIN_DECAY, _LEAST_GAIN = 1.4, 0.8, 0.6  # large steps at first, then enough to track a drift
+_MAX_RELATIVE_EXCESS = 3  # the most that one window counts a class as over or under its even share
 _MAX_OFFSET = 6.0
+
+# Deciding whether they are safe
+_TOLERATED_COST = 0.38  # the share of its margin that the stream may lose for each prediction changed
+_EVIDENCE_RATE = 0.13  # the weight of the latest window in the running mean of the evidence
+_LEAST_EVIDENCE = 0.008  # small offsets apply in full from this much evidence
+_EVIDENCE_FOR_RISK = 0.05  # larger ones need more: this, times their variance and the evidence's noise
 
 
 class Balance(NamedTuple):
@@ -35,7 +41,11 @@ def start(classes: int) -> Balance:
 
 
 def statistics(balance: Balance, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One example's excess [K] and its evidence, both of about unit size, from logits without offsets."""
+    """What one example says of the trial offsets, given its logits without any offsets.
+
+    The excess [K] is its probability for each class, minus an even share. The evidence is positive if the
+    offsets cost it less margin than is tolerated. Both are of about unit size.
+    """
     tried = logits + balance.trial
     before, after = _margin(logits), _margin(tried)
     cost = (before - after) / (before + after + 1e-12)  # a ratio, so that the logits' scale cancels
@@ -44,33 +54,41 @@ def statistics(balance: Balance, logits: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 def _margin(logits: jax.Array) -> jax.Array:
+    """The lead of the top logit over the second."""
     best = jax.lax.top_k(logits, 2)[0]
     return best[0] - best[1]
 
 
 def step(balance: Balance, excess: jax.Array) -> Balance:
-    """Moves the trial offsets against a window's noisy mean excess."""
+    """Lowers the trial offsets of the classes that a window's noisy mean `excess` shows too often."""
     excess -= excess.mean()
-    gain = jnp.maximum(1.4 * 0.8**balance.updates, 0.6)  # quick at first, then steady enough to track
-    trial = jnp.clip(balance.trial - gain * jnp.clip(excess.size * excess, -3, 3), -_MAX_OFFSET, _MAX_OFFSET)
+    relative_excess = jnp.clip(excess.size * excess, -_MAX_RELATIVE_EXCESS, _MAX_RELATIVE_EXCESS)
+    gain = jnp.maximum(_FIRST_GAIN * _GAIN_DECAY**balance.updates, _LEAST_GAIN)
+    trial = jnp.clip(balance.trial - gain * relative_excess, -_MAX_OFFSET, _MAX_OFFSET)
     return balance._replace(trial=trial, smooth=(balance.smooth + trial) / 2, updates=balance.updates + 1)
 
 
 def apply_shrunk(balance: Balance, deviation: jax.Array) -> Balance:
-    """Applies the offsets, shrunk as in James and Stein's estimator by the `deviation` of a class's share."""
+    """Applies the offsets, shrunk towards zero as in the James-Stein estimator.
+
+    `deviation` is the standard deviation of one class's measured share.
+    """
     noise = (balance.smooth.size * deviation) ** 2 / 2
     trust = 1 - noise / jnp.maximum(jnp.mean(balance.smooth**2), noise)
     return balance._replace(applied=trust * balance.smooth)
 
 
 def keep_if_safe(balance: Balance, evidence: jax.Array, deviation: jax.Array | float) -> Balance:
-    """Keeps as much of the offsets as a window's noisy mean evidence, whose noise has `deviation`, allows."""
-    evidence = 0.87 * balance.evidence + 0.13 * evidence
+    """Scales the applied offsets down unless the evidence shows them to be safe.
+
+    `evidence` is a window's noisy mean, and `deviation` is the standard deviation of its noise.
+    """
+    evidence = (1 - _EVIDENCE_RATE) * balance.evidence + _EVIDENCE_RATE * evidence
     # Large offsets do the most harm when noise lets them through, so they need the most evidence.
-    needed = _SURE + _STAKE * jnp.var(balance.smooth) * deviation
+    needed = _LEAST_EVIDENCE + _EVIDENCE_FOR_RISK * jnp.var(balance.smooth) * deviation
     return balance._replace(evidence=evidence, applied=jnp.clip(evidence / needed, 0, 1) * balance.applied)
 
 
 def window(classes: int, noise_multiplier: float) -> int:
-    """How many records give a class histogram that is worth a step, in whole batches of 64."""
+    """How many records make a class histogram precise enough to update on, in whole batches of 64."""
     return 64 * math.ceil(max(128, classes * max(12, 1.5 * noise_multiplier)) / 64)

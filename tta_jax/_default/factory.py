@@ -13,11 +13,12 @@ from dp_jax._shared import check_microbatch_size
 from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, AdapterState, Rule
 from tta_jax._core.parameters import Adapted, Selector
-from tta_jax._core.per_example_model import ApplyFn, Model
+from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 from tta_jax._default import class_offsets, step_size
-from tta_jax._default.balancing_rule import FewClassesRule
-from tta_jax._published.methods import tent
-from tta_jax._published.private_rule import PrivateRule
+from tta_jax._default.balancing_rule import BalancingRule
+from tta_jax._methods.method import FullMethod
+from tta_jax._methods.private_rule import PrivateRule
+from tta_jax._methods.published import tent
 
 _CORRELATION = 0.9
 _FEW_CLASSES = 40
@@ -70,7 +71,7 @@ def default_adapter(
 
 
 def balances(noise_multiplier: float, records: int, classes: int) -> bool:
-    """Whether the stream is long enough, for its classes and noise, to steer by a histogram."""
+    """Whether the stream is long enough, for its classes and noise, to learn class offsets."""
     return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * class_offsets.window(
         classes, noise_multiplier
     )
@@ -87,6 +88,7 @@ def build(
     insecure_seed: int | None,
     ghost_clipping: bool = True,
 ) -> Adapter:
+    """`default_adapter`, for a noise multiplier that is already known."""
     records, classes = checks.integer("records", records), max(2, checks.integer("classes", classes))
     check_microbatch_size(microbatch_size)
     privacy = dp_jax.Gaussian(
@@ -104,22 +106,26 @@ def build(
     }
     rule: Rule
     if balances(noise_multiplier, records, classes):
-        # Each step answers the last histogram, so noise has only a few steps to cancel over.
+        # Each update corrects the last few, so their noise has little time to cancel. Hence less correlation.
         privacy = dataclasses.replace(
             privacy, batch_size=class_offsets.window(classes, noise_multiplier), correlation=0.5
         )
-        rule = FewClassesRule(privacy=privacy, classes=classes, balanced=balanced, **common)
+        rule = BalancingRule(privacy=privacy, classes=classes, balanced=balanced, **common)
     else:
         optimizer, radius = step_size.sgd(privacy, records), step_size.radius(classes)
-        rule = BoundedRule(method=tent(), optimizer=optimizer, privacy=privacy, radius=radius, **common)
+        rule = BoundedRule(
+            method=FullMethod.of(tent()), optimizer=optimizer, privacy=privacy, radius=radius, **common
+        )
     return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BoundedRule(PrivateRule):
+    """A private method whose parameters stay within `radius` of the source model."""
+
     radius: float
 
-    def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
+    def update(self, model: PerExampleModel, state: AdapterState, mean: Adapted) -> AdapterState:
         state = super().update(model, state, mean)
         return state.replace(
             adapted=step_size.within(self.radius, state.adapted, model.source(state.adapted))

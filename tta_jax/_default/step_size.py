@@ -13,23 +13,24 @@ CLIP_NORM = 0.1  # so small that nearly every gradient is clipped, and only its 
 MOMENTUM = 0.9
 RECORDS_PER_UPDATE = 64
 
-# Both limits are on the root mean square change of a parameter over the whole stream.
-_PATH = 0.022  # if every gradient of 1,024 records agreed; it grows with the root of the stream's length
-_NOISE = 0.02  # from the noise alone
-_LONGEST = 10**6  # updates; beyond it the step no longer shrinks
+# The learning rate keeps the root mean square change of the parameters, over the stream, within two limits.
+# The first is for 1,024 records whose gradients all agree, and grows with the root of the stream's length.
+_MAX_DRIFT_FROM_GRADIENTS = 0.022
+_MAX_DRIFT_FROM_NOISE = 0.02
+_MAX_UPDATES = 10**6  # longer streams get the same rate as this
 
 
 def sgd(mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> optax.GradientTransformation:
-    """SGD with momentum, at the largest rate that keeps both the path and the noise within their limits."""
-    updates = min(math.ceil(records / mechanism.batch_size), _LONGEST)
+    """SGD with momentum, at the largest rate that keeps both kinds of drift within their limits."""
+    updates = min(math.ceil(records / mechanism.batch_size), _MAX_UPDATES)
     # How far a unit gradient has moved the parameters after 1, 2, ... updates.
     response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
-    by_path = _PATH * math.sqrt(records / 1024) / response.sum()
+    by_path = _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
     by_noise = math.inf
     if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
         mixed = np.convolve(response, [1, -mechanism.correlation])[:updates]
         spread = np.linalg.norm(mixed) / math.sqrt(1 - mechanism.correlation**2)
-        by_noise = _NOISE * mechanism.batch_size / (mechanism.noise_multiplier * float(spread))
+        by_noise = _MAX_DRIFT_FROM_NOISE * mechanism.batch_size / (mechanism.noise_multiplier * float(spread))
 
     def scale(direction: optax.Updates, _: optax.Params) -> optax.Updates:
         rate = min(by_path * math.sqrt(optax.tree.size(direction)), by_noise) / mechanism.clip_norm
@@ -39,7 +40,10 @@ def sgd(mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> optax.Gra
 
 
 def radius(classes: int) -> float:
-    """How far parameters may stray, as a root mean square. The fewer the classes, the nearer is collapse."""
+    """The greatest root mean square distance from the source model.
+
+    It is smaller with fewer classes, where entropy minimisation collapses sooner onto one class.
+    """
     return 0.013 * math.log(classes)
 
 

@@ -14,7 +14,7 @@ from flax import nnx
 import dp_jax
 import tta_jax
 from tta_jax._core import batch_statistics
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 
 IMAGES = np.ones((2, 6, 6, 4), np.float32)
 PARAMS = {"scale": np.ones(4, np.float32)}
@@ -129,7 +129,7 @@ def test_an_adapter_warns_once_and_blames_the_callers_line():
 
 def test_looking_leaves_nothing_in_the_program_or_in_an_nnx_state():
     apply, state = nnx_batch_norm(training=True)
-    model = Model(apply, state)
+    model = PerExampleModel(apply, state)
     with pytest.warns(UserWarning, match="training mode"):
         program = jax.make_jaxpr(lambda images: batch_statistics.warn_if_used(model, images))(IMAGES)
     assert program.eqns == []

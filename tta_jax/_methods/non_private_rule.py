@@ -17,9 +17,9 @@ from dp_jax._shared import clip_and_sum, isolated_sum, local_copy, squared_norms
 from tta_jax._core import objectives
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
-from tta_jax._core.per_example_model import Model
-from tta_jax._published.methods import Method
-from tta_jax._published.private_rule import uphill
+from tta_jax._core.per_example_model import PerExampleModel
+from tta_jax._methods.method import FullMethod
+from tta_jax._methods.private_rule import uphill
 
 PyTree = Any
 
@@ -51,8 +51,8 @@ class Average(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BaselineRule:
-    method: Method
+class NonPrivateRule:
+    method: FullMethod
     optimizer: optax.GradientTransformation
     privacy: dp_jax.ClipOnly | None
     select: Callable[[PyTree], Adapted]
@@ -67,7 +67,7 @@ class BaselineRule:
         return optax.tree.zeros_like(adapted), jnp.zeros((), jnp.int32)
 
     def gather(
-        self, model: Model, state: AdapterState, inputs: PyTree, mask: jax.Array
+        self, model: PerExampleModel, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
         slots, average = (inputs, state.slot_keys(mask.size)), state.memory
         grads, _, keep, logits = self.score(model, state.adapted, slots, mask)
@@ -83,13 +83,9 @@ class BaselineRule:
         grads = optax.tree.scale(mask.sum() / jnp.maximum(kept, 1), grads)
         return (clip_and_sum(grads, self.privacy.clip_norm, keep), kept), average, logits
 
-    def score(self, model: Model, point: Adapted, slots: PyTree, mask: jax.Array) -> Pass:
+    def score(self, model: PerExampleModel, point: Adapted, slots: PyTree, mask: jax.Array) -> Pass:
         def loss(adapted: Adapted, slot: PyTree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            example, key = slot
-            logits = model.logits(adapted, example)
-            value, keep = self.method.score(
-                logits, model.shuffled_logits(adapted, example, key, self.method.grid)
-            )
+            value, keep, logits = self.method.evaluate(model, adapted, *slot)
             return value, (keep, logits)
 
         def per_example(slot: PyTree) -> tuple[Adapted, Pass]:
@@ -103,7 +99,9 @@ class BaselineRule:
         )
         return rows._replace(keep=rows.keep & mask & jnp.isfinite(squared_norms(rows.grads)))
 
-    def update(self, model: Model, state: AdapterState, mean: tuple[Adapted, jax.Array]) -> AdapterState:
+    def update(
+        self, model: PerExampleModel, state: AdapterState, mean: tuple[Adapted, jax.Array]
+    ) -> AdapterState:
         total, kept = mean
         divisor = jnp.maximum(kept, 1) if self.privacy is None else self.privacy.batch_size
         gradient = optax.tree.scale(1 / divisor, total)

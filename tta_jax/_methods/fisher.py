@@ -11,7 +11,7 @@ import optax
 from dp_jax._shared import checked_mask, isolated_sum, weighted_sum
 from tta_jax._core import objectives, parameters
 from tta_jax._core.parameters import Adapted, Selector
-from tta_jax._core.per_example_model import ApplyFn, Model
+from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 
 PyTree = Any
 
@@ -44,7 +44,7 @@ def fisher_information(
 def _mean_gradient(
     apply_fn: ApplyFn, microbatch_size: int | None, params: PyTree, adapted: Adapted, batch: PyTree
 ) -> Adapted:
-    model, mask = Model(apply_fn, params), checked_mask(batch, None)
+    model, mask = PerExampleModel(apply_fn, params), checked_mask(batch, None)
 
     def loss(point: Adapted, example: PyTree) -> jax.Array:
         log_p = jax.nn.log_softmax(objectives.class_logits(model.logits(point, example)))

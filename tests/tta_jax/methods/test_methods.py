@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tta_jax
-from tta_jax._core import objectives
+from tta_jax._methods import losses, tile_shuffle
 
 LOGITS = jnp.array([[4, 1, 0, -1], [0.5, 0.2, -0.3, 0.1]])
 SHUFFLED = jnp.array([[1, 2, 0, -1], [0.6, 0, 0.1, -0.2]])
@@ -47,31 +47,31 @@ def test_deyo_drops_a_confident_prediction_that_survives_shuffling():
     assert not METHODS["deyo"].score(LOGITS[0], LOGITS[0])[1]
 
 
-@pytest.mark.parametrize("loss", [objectives.entropy, objectives.opinion_entropy])
+@pytest.mark.parametrize("loss", [losses.entropy, losses.opinion_entropy])
 def test_losses_have_finite_gradients_at_zero_and_at_huge_logits(loss):
     assert np.isfinite(jax.vmap(jax.grad(loss))(jnp.array([[0.0, 0, 0], [3e4, -3e4, 0]]))).all()
 
 
 def test_a_class_ruled_out_by_minus_infinity_is_ignored():
-    gradient = jax.grad(objectives.entropy)(jnp.append(LOGITS[0], -jnp.inf))
-    np.testing.assert_allclose(gradient, [*jax.grad(objectives.entropy)(LOGITS[0]), 0], atol=1e-6)
+    gradient = jax.grad(losses.entropy)(jnp.append(LOGITS[0], -jnp.inf))
+    np.testing.assert_allclose(gradient, [*jax.grad(losses.entropy)(LOGITS[0]), 0], atol=1e-6)
 
 
 def test_a_single_logit_is_two_classes():
     p = 1 / (1 + np.exp(-1.5))
-    assert objectives.entropy(jnp.array([1.5])) == pytest.approx(-p * np.log(p) - (1 - p) * np.log(1 - p))
-    assert jax.grad(objectives.opinion_entropy)(jnp.array([3.0])) < -0.05
+    assert losses.entropy(jnp.array([1.5])) == pytest.approx(-p * np.log(p) - (1 - p) * np.log(1 - p))
+    assert jax.grad(losses.opinion_entropy)(jnp.array([3.0])) < -0.05
 
 
 def test_tiles_move_whole():
     image = jnp.arange(8 * 12 * 3.0).reshape(8, 12, 3)
-    shuffled = objectives.shuffle_tiles(jax.random.key(0), image, 4)
+    shuffled = tile_shuffle.shuffle_tiles(jax.random.key(0), image, 4)
 
     def tiles(x):
         return [x[i : i + 2, j : j + 3].tolist() for i in range(0, 8, 2) for j in range(0, 12, 3)]
 
     assert tiles(shuffled) != tiles(image)
     assert sorted(tiles(shuffled)) == tiles(image)
-    assert objectives.shuffle_tiles(jax.random.key(0), image[:7], 4).shape == (7, 12, 3)
+    assert tile_shuffle.shuffle_tiles(jax.random.key(0), image[:7], 4).shape == (7, 12, 3)
     with pytest.raises(ValueError, match="needs a batch of images"):
-        objectives.shuffle_tiles(jax.random.key(0), image[0, 0], 4)
+        tile_shuffle.shuffle_tiles(jax.random.key(0), image[0, 0], 4)

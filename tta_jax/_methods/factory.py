@@ -11,9 +11,9 @@ from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, Privacy, Rule
 from tta_jax._core.parameters import Selector
 from tta_jax._core.per_example_model import ApplyFn
-from tta_jax._published.methods import Method
-from tta_jax._published.non_private_rule import BaselineRule
-from tta_jax._published.private_rule import PrivateRule
+from tta_jax._methods.method import FullMethod, Method
+from tta_jax._methods.non_private_rule import NonPrivateRule
+from tta_jax._methods.private_rule import PrivateRule
 
 
 def adapter(
@@ -32,7 +32,7 @@ def adapter(
     Args:
         apply_fn: `apply_fn(params, batch)` returns logits [B, K]; one logit means two classes. It is
             called on one example at a time, so batch normalisation needs frozen statistics.
-        method: From `tent`, `eata`, `sar`, `deyo` or `come`.
+        method: From `tent`, `eata`, `sar`, `deyo` or `come`, or your own `Method(loss=...)`.
         optimizer: Receives the mean gradient, already clipped and noised. It holds no `private_mean`.
         privacy: A `Gaussian` for the private form, a `ClipOnly` for the original method with clipping,
             or None for the original method. Its `batch_size` divides the sum of a whole window.
@@ -43,12 +43,14 @@ def adapter(
         ghost_clipping: As in `dp_jax.clipped_grad`. Only the private form uses it, on trainable matrices.
     """
     if not isinstance(method, Method):
-        raise ValueError(f"method must come from a call such as tta_jax.tent(), got {method!r}")
+        raise ValueError(
+            f"method must come from a call such as tta_jax.tent() or tta_jax.Method(loss=...), got {method!r}"
+        )
     if not isinstance(privacy, Privacy):
         raise ValueError(f"privacy must be a dp_jax.Gaussian, a dp_jax.ClipOnly or None, got {privacy!r}")
     check_microbatch_size(microbatch_size)
     settings: dict[str, Any] = {
-        "method": method,
+        "method": FullMethod.of(method),
         "optimizer": optimizer,
         "privacy": privacy,
         "select": lambda params: parameters.select(params, trainable),
@@ -58,5 +60,5 @@ def adapter(
     if isinstance(privacy, dp_jax.Gaussian):
         rule = PrivateRule(**settings, ghost_clipping=ghost_clipping)
     else:
-        rule = BaselineRule(**settings)
+        rule = NonPrivateRule(**settings)
     return Adapter(privacy, apply_fn, rule, checks.integer("window", window))

@@ -12,9 +12,9 @@ import optax
 from dp_jax._shared import clip_and_sum, local_copy
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
-from tta_jax._core.per_example_model import Model
+from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._core.per_example_rule import PerExampleRule
-from tta_jax._published.methods import Method
+from tta_jax._methods.method import FullMethod
 
 PyTree = Any
 
@@ -26,7 +26,7 @@ def uphill(adapted: Adapted, gradient: Adapted, rho: float) -> Adapted:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivateRule(PerExampleRule):
-    method: Method
+    method: FullMethod
     optimizer: optax.GradientTransformation
 
     def start(self, params: PyTree) -> tuple[Adapted, optax.OptState, PyTree]:
@@ -38,23 +38,23 @@ class PrivateRule(PerExampleRule):
         return optax.tree.zeros_like(adapted)
 
     def contribution(
-        self, model: Model, state: AdapterState, example: PyTree, key: jax.Array
+        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
     ) -> tuple[Adapted, jax.Array]:
         method = self.method
 
         def loss(point: Adapted) -> tuple[jax.Array, jax.Array]:
-            logits = model.logits(point, example)
-            value, _ = method.score(logits, model.shuffled_logits(point, example, key, method.grid))
-            # SAR predicts where the parameters really are.
+            value, _, logits = method.evaluate(model, point, example, key)
+            # SAR takes its gradient at a perturbed point, but predicts with the unperturbed parameters.
             return value, model.logits(state.adapted, example) if method.rho else logits
 
-        # This batch's own gradient would let one example move every other example's term.
+        # SAR's direction uphill is the last noisy gradient. This batch's own gradient would let one example
+        # change every other example's contribution.
         point = uphill(state.adapted, state.memory, method.rho) if method.rho else state.adapted
         return jax.grad(loss, has_aux=True)(local_copy(point, example))
 
-    def clip_and_sum(self, model: Model, contributions: Adapted, keep: jax.Array) -> Adapted:
+    def clip_and_sum(self, model: PerExampleModel, contributions: Adapted, keep: jax.Array) -> Adapted:
         return clip_and_sum(contributions, self.privacy.clip_norm, keep)
 
-    def update(self, model: Model, state: AdapterState, mean: Adapted) -> AdapterState:
+    def update(self, model: PerExampleModel, state: AdapterState, mean: Adapted) -> AdapterState:
         gradient = self.method.penalised(mean, state.adapted, model.source(state.adapted))
         return state.descend(self.optimizer, gradient).replace(memory=mean if self.method.rho else None)

@@ -1,1 +1,0 @@
-"""The published methods (Tent, EATA, SAR, DeYO and COME), with and without privacy."""

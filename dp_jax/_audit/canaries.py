@@ -49,7 +49,7 @@ def _through_grouped_convolution(kernel: jax.Array, row: jax.Array) -> jax.Array
 
 
 def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[str, Neighbours]:
-    """The record is in row 0 of `uses` steps, among two more. It has the same norm in every tensor."""
+    """The canaries by name. The record is row 0 in `uses` of `uses + 2` steps, spread over all tensors."""
     steps = uses + 2
     early, late = slice(uses), slice(2, None)
 

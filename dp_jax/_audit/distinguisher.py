@@ -12,7 +12,7 @@ _LEVELS = 8
 
 @dataclasses.dataclass(frozen=True)
 class _Features:
-    """A few numbers for each run: where it went, and how widely each step scattered."""
+    """A few numbers for each run: its standardised outputs, or their projection, and their mean squares."""
 
     centre: np.ndarray
     scale: np.ndarray

@@ -27,10 +27,10 @@ class ClippedSum:
 
     total: PyTree = dataclasses.field(repr=False)
     clip_norm: float = dataclasses.field(metadata={"static": True})
-    # An empty leaf whose type shows, even under `jit`, what was done to the tree: addition keeps it
-    # boolean and `psum` makes it int32, while a Python factor makes it a float or a weak integer.
+    # An empty array whose dtype reveals, even under `jit`, whether the sum was rescaled. Addition keeps it
+    # boolean and `psum` makes it int32, while multiplying by a Python number gives a float or a weak integer.
     _seal: Any = dataclasses.field(default_factory=lambda: jnp.zeros(0, bool), repr=False)
-    _ticket: Any = dataclasses.field(default=None, repr=False)  # of a plan's batch; see `_tickets`
+    _ticket: Any = dataclasses.field(default=None, repr=False)  # for a plan's batch; see `used_once.py`
 
 
 def was_rescaled(clipped: ClippedSum) -> bool:

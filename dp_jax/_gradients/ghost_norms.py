@@ -1,4 +1,4 @@
-"""Per-example gradients that are never written out.
+"""Ghost clipping: the norms and sums of per-example gradients that are never written out.
 
 A dense layer that sees one vector an example has an outer product for its gradient, and an embedding's
 gradient is zero outside a few rows. Both show in the traced program, so any model gains without declaring
@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jax.extend import core
 
 PyTree = Any
-_LEAST_SIZE = 1024  # a smaller gradient is quicker whole
+_LEAST_SIZE = 1024  # a smaller gradient is quicker to write out
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Outer:
+class OuterProduct:
     """The gradient `left[:, None] * values`.
 
     `left` is always finite, and its L1 norm is 1 or 0, so its squares cannot underflow. If the gradient is
@@ -40,8 +40,11 @@ class Outer:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rows:
-    """A gradient that is zero but for `values` at the rows `index`. No row within `count` comes twice."""
+class EmbeddingRows:
+    """The gradient of a table of `count` rows: `values` at the rows `index`, and zero elsewhere.
+
+    The values of a repeated index are added up at its first place, so that the norm is right.
+    """
 
     index: jax.Array
     values: jax.Array
@@ -54,7 +57,7 @@ class Rows:
         return jax.ops.segment_sum(weighted.reshape(-1, weighted.shape[2]), self.index.ravel(), self.count)
 
 
-Factored = Outer | Rows
+Factored = OuterProduct | EmbeddingRows
 
 
 def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..., Any]:
@@ -65,10 +68,10 @@ def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..
             closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(example)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
             return gradient(example)
-        jaxpr = _opened(closed.jaxpr)
-        makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+        jaxpr = _inline_jit_calls(closed.jaxpr)
+        producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
         count = len(jax.tree.leaves(shapes[0]))
-        found = [_recipe(out, makers) if i < count else _whole(out) for i, out in enumerate(jaxpr.outvars)]
+        found = [_recipe(out, producers) if i < count else _whole(out) for i, out in enumerate(jaxpr.outvars)]
         outvars = [atom for atoms, _ in found for atom in atoms]
         # What made the whole gradients stays in the program, and the compiler drops it as unused.
         program = jaxpr.replace(outvars=outvars, debug_info=jaxpr.debug_info._replace(result_paths=None))
@@ -79,8 +82,8 @@ def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..
     return wrapped
 
 
-def _opened(jaxpr: Any) -> Any:
-    """The program with its `jit` calls written out, as `jnp.take` is one."""
+def _inline_jit_calls(jaxpr: Any) -> Any:
+    """The same program without nested `jit` calls, which would hide the operations of `jnp.take`."""
     equations: list[Any] = []
 
     def copy(inner: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -91,7 +94,7 @@ def _opened(jaxpr: Any) -> Any:
 
         for equation in inner.eqns:
             called = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
-            if called and not called.consts and not called.effects and _is_unplaced(equation):
+            if called and not called.consts and not called.effects and _has_no_shardings(equation):
                 results = copy(called.jaxpr, read(equation.invars))
             else:
                 results = [core.Var(variable.aval) for variable in equation.outvars]
@@ -102,7 +105,7 @@ def _opened(jaxpr: Any) -> Any:
     return jaxpr.replace(outvars=copy(jaxpr, jaxpr.invars), eqns=equations)
 
 
-def _is_unplaced(call: Any) -> bool:
+def _has_no_shardings(call: Any) -> bool:
     shardings = (*call.params["in_shardings"], *call.params["out_shardings"])
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
 
@@ -114,9 +117,11 @@ def _whole(out: Any) -> _Recipe:
     return [out], lambda value: value
 
 
-def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
-    def maker(atom: Any, name: str) -> Any:
-        equation = None if isinstance(atom, core.Literal) else makers.get(atom)
+def _recipe(out: Any, producers: dict[Any, Any]) -> _Recipe:
+    """The factors of the gradient `out` if it is an outer product or a scatter, or else `out` itself."""
+
+    def produced_by(atom: Any, name: str) -> Any:
+        equation = None if isinstance(atom, core.Literal) else producers.get(atom)
         return equation if equation is not None and equation.primitive.name == name else None
 
     shape = out.aval.shape
@@ -124,8 +129,8 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
         return _whole(out)
     if any(out.aval.sharding.spec):  # split over explicit mesh axes
         return _whole(out)
-    flip = maker(out, "transpose")
-    if product := maker(flip.invars[0] if flip else out, "dot_general"):
+    flip = produced_by(out, "transpose")
+    if product := produced_by(flip.invars[0] if flip else out, "dot_general"):
         operands = (
             product.invars[::-1] if flip and tuple(flip.params["permutation"]) == (1, 0) else product.invars
         )
@@ -133,9 +138,9 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
         free = [atom.aval.ndim - len(summed) for atom in operands]
         if not batch and free == [1, 1] and tuple(atom.aval.size for atom in operands) == shape:
             return operands, _outer
-    if scatter := maker(out, "scatter-add"):
+    if scatter := produced_by(out, "scatter-add"):
         start, index, values = scatter.invars
-        zeros, numbers = maker(start, "broadcast_in_dim"), scatter.params["dimension_numbers"]
+        zeros, numbers = produced_by(start, "broadcast_in_dim"), scatter.params["dimension_numbers"]
         from_zero = zeros and isinstance(zeros.invars[0], core.Literal) and zeros.invars[0].val == 0
         by_rows = numbers == jax.lax.ScatterDimensionNumbers((values.aval.ndim - 1,), (0,), (0,))
         if from_zero and by_rows and values.aval.shape[-1] == shape[1] and 0 < index.aval.size < shape[0]:
@@ -144,15 +149,15 @@ def _recipe(out: Any, makers: dict[Any, Any]) -> _Recipe:
     return _whole(out)
 
 
-def _outer(left: jax.Array, right: jax.Array) -> Outer:
+def _outer(left: jax.Array, right: jax.Array) -> OuterProduct:
     left, right = left.ravel().astype(jnp.float32), right.ravel().astype(jnp.float32)
     size = jnp.abs(left).sum()
-    return Outer(jnp.where(jnp.isfinite(size), left / jnp.where(size > 0, size, 1), 0), right * size)
+    return OuterProduct(jnp.where(jnp.isfinite(size), left / jnp.where(size > 0, size, 1), 0), right * size)
 
 
-def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> Rows:
+def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> EmbeddingRows:
     index = index.ravel().astype(jnp.int32) if index.dtype.itemsize < 4 else index.ravel()  # to hold `count`
     index = index.clip(0, count - 1) if clips else index
     first = jnp.argmax(index[:, None] == index, axis=1)  # of the tokens that share a row
     merged = jax.ops.segment_sum(values.reshape(index.size, -1), first, index.size)
-    return Rows(index, jnp.where(((index >= 0) & (index < count))[:, None], merged, 0), count)
+    return EmbeddingRows(index, jnp.where(((index >= 0) & (index < count))[:, None], merged, 0), count)

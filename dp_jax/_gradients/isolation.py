@@ -24,7 +24,7 @@ PerExample = Callable[[PyTree], tuple[PyTree, PyTree]]  # example -> (contributi
 Add = Callable[[PyTree, PyTree, jax.Array], PyTree]  # (total, contributions[B, ...], keep[B]) -> total
 
 
-class _Progress(NamedTuple):
+class _RetryState(NamedTuple):
     total: PyTree
     aux: PyTree
     pending: jax.Array  # bool[B]: the examples that no pass has settled yet
@@ -86,20 +86,20 @@ def _add_microbatch(
 
     @jax.custom_jvp
     def settle(constants: list[Any], total: PyTree, examples: PyTree, keep: Any, wanted: Any) -> PyTree:
-        def one_pass(progress: _Progress) -> _Progress:
-            group = progress.pending & (jnp.arange(size) < jnp.argmax(progress.pending) + progress.width)
+        def one_pass(retry: _RetryState) -> _RetryState:
+            group = retry.pending & (jnp.arange(size) < jnp.argmax(retry.pending) + retry.width)
             (contributions, aux), saw_nan = run(constants, examples, group)
             finite = jnp.isfinite(clipping.squared_norms(contributions)).all() & ~saw_nan.any()
             settled = finite | (group.sum() == 1)
-            return _Progress(
-                total=add(progress.total, contributions, keep & group & settled),
-                aux=_select_rows(group, aux, progress.aux),
+            return _RetryState(
+                total=add(retry.total, contributions, keep & group & settled),
+                aux=_select_rows(group, aux, retry.aux),
                 # Masked examples count for nothing, so they are not tried again.
-                pending=progress.pending & jnp.where(settled, ~group, keep),
-                width=jnp.where(settled, jnp.minimum(2 * progress.width, size), (progress.width + 1) // 2),
+                pending=retry.pending & jnp.where(settled, ~group, keep),
+                width=jnp.where(settled, jnp.minimum(2 * retry.width, size), (retry.width + 1) // 2),
             )
 
-        start = _Progress(total, jax.tree.map(jnp.zeros_like, aux_shapes), wanted, jnp.int32(size))
+        start = _RetryState(total, jax.tree.map(jnp.zeros_like, aux_shapes), wanted, jnp.int32(size))
         start = mesh_axes.local_copy(start, (constants, total, examples, keep))
         end = _repeat_while_pending(one_pass, start, (constants, examples))
         return end.total, end.aux
@@ -131,13 +131,13 @@ def _select_rows(chosen: jax.Array, rows: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def _repeat_while_pending(
-    one_pass: Callable[[_Progress], _Progress], progress: _Progress, other_inputs: PyTree
-) -> _Progress:
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((progress, other_inputs))):
-        return jax.lax.while_loop(lambda progress: progress.pending.any(), one_pass, progress)
-    while progress.pending.any():  # outside `jit`, `while_loop` would compile again at every call
-        progress = one_pass(progress)
-    return progress
+    one_pass: Callable[[_RetryState], _RetryState], retry: _RetryState, other_inputs: PyTree
+) -> _RetryState:
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((retry, other_inputs))):
+        return jax.lax.while_loop(lambda retry: retry.pending.any(), one_pass, retry)
+    while retry.pending.any():  # outside `jit`, `while_loop` would compile again at every call
+        retry = one_pass(retry)
+    return retry
 
 
 def _one_at_a_time(per_example: PerExample, examples: PyTree, size: int) -> PyTree:

@@ -35,13 +35,15 @@ class Secret:
         serialization.register_serialization_state(cls, cls._to_state_dict, cls._from_state_dict)
 
     def erased(self) -> Self:
+        """A copy without the secrets, for `without_secrets`."""
         raise NotImplementedError
 
     def renewed(self) -> Self:
+        """A copy with new secrets, for `reseed`."""
         raise NotImplementedError
 
     def shared(self, from_first_process: Callable[[Any], Any]) -> Self:
-        """A copy that all replicas have in common."""
+        """A copy with process 0's secrets, for `replicate`."""
         return self
 
     def secrets(self) -> list[str]:

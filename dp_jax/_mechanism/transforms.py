@@ -30,7 +30,8 @@ class PrivateMeanState(secret_state.Secret):
     secret_last_noise: jax.Array | None = struct.field(repr=False)
     shapes: Shapes = struct.field(pytree_node=False)
     mechanism: Gaussian = struct.field(pytree_node=False)
-    may_differ: bool = struct.field(pytree_node=False, default=False)  # between processes
+    # True while each of several processes may still hold a key of its own; `replicate` clears it.
+    may_differ: bool = struct.field(pytree_node=False, default=False)
 
     def erased(self) -> Self:
         return self.replace(secret_noise_key=None, secret_last_noise=None)
@@ -53,8 +54,9 @@ class PrivateMeanState(secret_state.Secret):
 def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
     """Clips each example's gradient, sums, adds secret noise and divides by `gaussian.batch_size`.
 
-    >>> mechanism = Gaussian.calibrate(4.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-    >>> tx = optax.chain(private_mean(mechanism), optax.sgd(0.1))
+    >>> import optax, dp_jax
+    >>> mechanism = dp_jax.Gaussian.calibrate(4.0, delta=1e-6, clip_norm=1.0, batch_size=64)
+    >>> tx = optax.chain(dp_jax.private_mean(mechanism), optax.sgd(0.1))
 
     `update` takes per-example gradients (a leading batch axis) or a `ClippedSum`, and returns float32 or
     wider. All its outputs together satisfy `gaussian.epsilon`. An example that is not finite counts as
@@ -133,7 +135,7 @@ def _shapes(tree: PyTree) -> Shapes:
 
 
 def _total(grads: PyTree, shapes: Shapes, clip_norm: float) -> PyTree:
-    """The clipped sum, from either form of `grads`, refusing every misuse that shows in its type."""
+    """The clipped sum of a `ClippedSum` or of per-example gradients. It raises on any misuse it can see."""
     if isinstance(grads, ClippedSum):
         _check_sum(grads, shapes, clip_norm)
         total = jax.tree.map(clipping.widen, grads.total)

@@ -12,7 +12,7 @@ from dp_jax._gradients import isolation
 from dp_jax._gradients.clipped_grad import clipped_sum_and_aux
 from dp_jax._mechanism.gaussian import Gaussian
 from dp_jax._plan import used_once
-from dp_jax._plan.poisson_sampling import Rows
+from dp_jax._plan.poisson_sampling import DataSource
 from dp_jax._random.host import HostRandom
 
 PyTree = Any
@@ -37,7 +37,9 @@ class Batch:
     _plan: int = dataclasses.field(metadata={"static": True}, repr=False)
 
 
-def lay_out(rows: Rows, chosen: np.ndarray, *, slots: int, draw: int, plan: int, random: HostRandom) -> Batch:
+def lay_out(
+    rows: DataSource, chosen: np.ndarray, *, slots: int, draw: int, plan: int, random: HostRandom
+) -> Batch:
     """The rows `chosen`, where -1 is padding, in a multiple of `slots` slots. No record is ever dropped.
 
     Records go to random slots. Packed in order, one more record would move all later ones to other lanes,

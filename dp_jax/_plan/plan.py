@@ -29,13 +29,18 @@ PyTree = Any
 class Plan:
     """One private training run: its batches, its optax transform and its epsilon. Needs the `poisson` extra.
 
-    >>> plan = Plan(records=60_000, batch_size=600, epochs=5, adjacency="add_remove", epsilon=3.0,
-    ...             delta=1e-5, clip_norm=1.0)
-    >>> grad, tx = plan.clipped_grad(loss_fn), optax.chain(plan.private_mean(), optax.sgd(0.5))
+    >>> import jax, numpy as np, optax, dp_jax
+    >>> data, params = np.full((1000, 3), 0.5), np.zeros(3)
+    >>> plan = dp_jax.Plan(records=1000, batch_size=250, epochs=1, adjacency="add_remove", epsilon=2.0,
+    ...                    delta=1e-5, clip_norm=1.0)
+    >>> grad = jax.jit(plan.clipped_grad(lambda params, row: ((params - row) ** 2).sum()))
+    >>> tx = optax.chain(plan.private_mean(), optax.sgd(0.4))
     >>> state = tx.init(params)
-    >>> for batch in plan.batches((images, labels)):
+    >>> for batch in plan.batches(data):
     ...     updates, state = tx.update(grad(params, batch), state, params)
     ...     params = optax.apply_updates(params, updates)
+    >>> plan.steps, round(plan.spent(), 2)
+    (4, 2.0)
 
     All its updates together are (`epsilon`, `delta`)-differentially private. A second run needs a second
     plan, and costs again.
@@ -72,7 +77,9 @@ class Plan:
         if self.batch_size > self.records:
             raise ValueError(f"batch_size {self.batch_size} must not exceed records, {self.records}")
         gaussian = functools.partial(Gaussian, clip_norm=self.clip_norm, batch_size=self.batch_size)
-        gaussian(noise_multiplier=1.0, insecure_seed=self.insecure_seed)  # before the slow search
+        gaussian(
+            noise_multiplier=1.0, insecure_seed=self.insecure_seed
+        )  # checks these settings before the slow search
         noise = poisson.calibrate(
             lambda noise: self._cost(gaussian(noise_multiplier=noise), self.steps),
             self.epsilon,
@@ -134,7 +141,7 @@ class Plan:
         """
         if (people is None) != (max_rows is None):
             raise ValueError("give people and max_rows together")
-        rows = poisson_sampling.Rows(data)
+        rows = poisson_sampling.DataSource(data)
         persons = (
             None
             if people is None or max_rows is None
@@ -211,10 +218,10 @@ class Plan:
 
     @property
     def _fingerprint(self) -> int:
-        """Saved states hold it, so it must stay the same for the same settings."""
+        """A number that identifies these settings. Saved states hold it, so its formula must never change."""
         sizes = (self.records, self.batch_size, self.steps, self.epsilon, self.delta, self.clip_norm)
         words = [*(float(size).hex() for size in sizes), self.adjacency, str(self.insecure_seed is None)]
-        return zlib.crc32(" ".join(words).encode()) | 1  # odd, so that no small multiple of it equals it
+        return zlib.crc32(" ".join(words).encode()) | 1  # odd, so a batch added twice cannot match it
 
     def _cost(self, mechanism: Gaussian, steps: int) -> float:
         return mechanism.poisson_epsilon(
@@ -223,7 +230,7 @@ class Plan:
 
     def _draw(
         self,
-        rows: poisson_sampling.Rows,
+        rows: poisson_sampling.DataSource,
         persons: poisson_sampling.People | None,
         slots: int,
         sharding: jax.sharding.Sharding | None,

@@ -33,13 +33,13 @@ def poisson(random: HostRandom, size: int, rate: float) -> np.ndarray:
 
 
 def usual_slots(size: int, rate: float, steps: int) -> int:
-    """Enough slots for nearly every run's greatest draw."""
+    """A batch size that the largest Poisson sample of a run exceeds only with chance `_OVERFLOW`."""
     mean = size * rate
     counts = np.arange(math.ceil(mean), min(size, math.ceil(mean + 12 * math.sqrt(mean) + 50)) + 1)
     return int(counts[np.argmax(special.bdtrc(counts, size, rate) <= _OVERFLOW / steps)])
 
 
-class Rows:
+class DataSource:
     """Arrays with one leading axis, in any pytree; or a source with a length that gives a row by index."""
 
     def __init__(self, data: PyTree) -> None:

@@ -34,7 +34,7 @@ class Progress:
     has_update: bool = False
 
     def used(self) -> int:
-        """How many draws an earlier state may have used, when a new one is made."""
+        """Called by each `init`: how many draws an earlier state may have used, which the new one refuses."""
         had_state, self.has_state = self.has_state, True
         return self.drawn if had_state else 0
 
@@ -60,7 +60,9 @@ _NOT_RESEEDED = Reseeded(after_draw=-1)
 class PlanState(secret_state.Secret):
     noise: PrivateMeanState
     last_draw: jax.Array  # counted from 1
-    started: jax.Array  # until then any later draw may come first, since one is often taken for its shapes
+    started: (
+        jax.Array
+    )  # until the first update any later draw is accepted: users often draw one for its shapes
     fingerprint: jax.Array
     reseeded: Reseeded = struct.field(pytree_node=False, default=_NOT_RESEEDED, repr=False)
 
@@ -82,7 +84,7 @@ class PlanState(secret_state.Secret):
 
 
 def issue(random: HostRandom, slots: int, draw: int, fingerprint: int) -> np.ndarray:
-    """uint32[slots, 2]."""
+    """Random uint32[slots, 2], whose sum over the slots is the draw's number and the fingerprint."""
     tickets = random.words((slots, 2)).copy()
     tickets[0] = np.array([draw, fingerprint], np.uint32) - tickets[1:].sum(axis=0, dtype=np.uint32)
     return tickets
@@ -91,7 +93,7 @@ def issue(random: HostRandom, slots: int, draw: int, fingerprint: int) -> np.nda
 def checked(
     inner: optax.GradientTransformation, fingerprint: int, progress: Progress
 ) -> optax.GradientTransformation:
-    """`inner`, for a plan's whole draws in their order. A new state refuses those that were used."""
+    """Wraps `inner` so that it accepts only a plan's whole batches, each once and in order."""
 
     def init(params: PyTree) -> PlanState:
         noise = inner.init(params)

@@ -36,7 +36,10 @@ def normal(key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 def normal_from_words(
     words: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
 ) -> tuple[jax.Array, jax.Array]:
-    """Normal draws from `words(turn) -> (spare, uniform uint32[2, ...])`, and the spare of turn 0.
+    """Turns random words into standard normal draws, by the inverse of the normal distribution function.
+
+    `words(turn)` returns some spare words and uniform uint32[2, ...], with a pair for each draw. It is called
+    for turn 0, and for turn 1 only if more bits are needed. The result is turn 0's spare words and the draws.
 
     One bit gives the sign, and 120 the magnitude. Tail probabilities down to 2^-96 (11.3 deviations, the
     accountant's `finite_tail.REACH`) thus keep all 24 bits of a float32; `jax.random.normal` has 23 bits in
@@ -45,6 +48,7 @@ def normal_from_words(
     """
 
     def coarse(uniform: jax.Array) -> jax.Array:
+        """Whether a value is so small that 60 bits do not give it float32's precision."""
         return jnp.abs(uniform) < 2.0**-32
 
     def read(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -72,4 +76,4 @@ def snap(noisy: jax.Array, deviation: float) -> jax.Array:
     Which floats a noisy sum can take depends on the clean sum (Mironov, CCS 2012); the grid does not.
     """
     steps = jnp.round(noisy / grid(deviation))
-    return jnp.where(steps == 0, 0, steps * grid(deviation))  # -0.0 would carry one more bit
+    return jnp.where(steps == 0, 0, steps * grid(deviation))  # the sign of -0.0 would leak one more bit

@@ -40,8 +40,9 @@ def whole(x: jax.Array) -> jax.Array:
 
 
 def with_automatic_axes(fn: Callable[..., tuple[PyTree, PyTree]], batch: PyTree) -> Callable[..., Any]:
-    """Lets `fn -> (something replicated, rows)` run on a batch that is split over explicit mesh axes.
+    """Lets `fn` run on a batch that is split over explicit mesh axes.
 
+    `fn` returns a pair: a result that every device gets whole, and one with a row for each example.
     `jax.make_mesh` makes those by default, and under them JAX refuses to microbatch or to mix split and
     whole rows. The compiler's own partitioning does both.
     """

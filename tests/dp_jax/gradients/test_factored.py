@@ -27,10 +27,13 @@ def by_linen(weights, tokens):
 
 # Each with the kinds of (square, table) that should be found.
 MODELS = {
-    "vector times matrix": (lambda w, t: bag(w, t) @ w["square"], ("Outer", "Rows")),
-    "matrix times vector": (lambda w, t: w["square"] @ bag(w, t), ("Outer", "Rows")),
-    "linen under jit": (jax.jit(by_linen), ("Outer", "Rows")),
-    "clipped indices": (lambda w, t: w["table"].at[t].get(mode="clip") @ w["square"], (None, "Rows")),
+    "vector times matrix": (lambda w, t: bag(w, t) @ w["square"], ("OuterProduct", "EmbeddingRows")),
+    "matrix times vector": (lambda w, t: w["square"] @ bag(w, t), ("OuterProduct", "EmbeddingRows")),
+    "linen under jit": (jax.jit(by_linen), ("OuterProduct", "EmbeddingRows")),
+    "clipped indices": (
+        lambda w, t: w["table"].at[t].get(mode="clip") @ w["square"],
+        (None, "EmbeddingRows"),
+    ),
     "tied weights": (lambda w, t: w["table"] @ (w["square"] @ (bag(w, t) @ w["square"])), (None, None)),
     "columns": (lambda w, t: w["square"][:, t % 32], (None, None)),
 }

@@ -63,6 +63,7 @@ def train(checkpoint: bytes | None, *, steps: int | None) -> tuple[Any, bytes]:
 _, saved = train(None, steps=30)
 params, _ = train(saved, steps=None)
 
-mechanism = dp_jax.Gaussian.calibrate(10.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-adapter = tta_jax.adapter(model.apply, tta_jax.come(), optax.sgd(1.0), privacy=mechanism)
+adapter = tta_jax.default_adapter(
+    model.apply, epsilon=10.0, delta=1e-6, records=768, classes=10, balanced=True
+)
 digits.adapt_and_report(adapter, model.apply, params)

@@ -62,6 +62,7 @@ for batch in plan.batches(data):
     state, noise = step(state, noise, batch)
 print(f"Trained at epsilon {plan.spent():.2f}")
 
-mechanism = dp_jax.Gaussian.calibrate(10.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-adapter = tta_jax.adapter(model.apply, tta_jax.come(), optax.sgd(1.0), privacy=mechanism)
+adapter = tta_jax.default_adapter(
+    model.apply, epsilon=10.0, delta=1e-6, records=768, classes=10, balanced=True
+)
 digits.adapt_and_report(adapter, model.apply, state.params)

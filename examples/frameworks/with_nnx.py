@@ -57,6 +57,5 @@ def apply(params: Any, images: jax.Array) -> jax.Array:
     return nnx.merge(graph, params)(images)
 
 
-mechanism = dp_jax.Gaussian.calibrate(10.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-adapter = tta_jax.adapter(apply, tta_jax.come(), optax.sgd(1.0), privacy=mechanism)
+adapter = tta_jax.default_adapter(apply, epsilon=10.0, delta=1e-6, records=768, classes=10, balanced=True)
 digits.adapt_and_report(adapter, apply, params)

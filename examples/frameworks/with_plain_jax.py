@@ -16,7 +16,7 @@ PARTS = 4
 
 def apply(params: Any, images: jax.Array) -> jax.Array:
     hidden = jax.nn.standardize(images @ params["first"]) * params["norm"]["scale"] + params["norm"]["bias"]
-    return jax.nn.relu(hidden) @ params["second"]
+    return jax.nn.relu(hidden) @ params["head"]["kernel"] + params["head"]["bias"]
 
 
 def loss(params: Any, example: Any) -> jax.Array:
@@ -26,7 +26,7 @@ def loss(params: Any, example: Any) -> jax.Array:
 params: Any = {
     "first": jax.random.normal(jax.random.key(0), (64, 64)) / 8,
     "norm": {"scale": jnp.ones(64), "bias": jnp.zeros(64)},
-    "second": jnp.zeros((64, 10)),
+    "head": {"kernel": jnp.zeros((64, 10)), "bias": jnp.zeros(10)},
 }
 plan = dp_jax.Plan(
     records=1000, batch_size=200, epochs=12, adjacency="add_remove", epsilon=8.0, delta=1e-5, clip_norm=1.0
@@ -44,6 +44,5 @@ for batch in plan.batches(digits.TRAINING):
     params = optax.apply_updates(params, updates)
 print(f"Trained at epsilon {plan.spent():.2f}")
 
-mechanism = dp_jax.Gaussian.calibrate(10.0, delta=1e-6, clip_norm=1.0, batch_size=64)
-adapter = tta_jax.adapter(apply, tta_jax.come(), optax.sgd(1.0), privacy=mechanism)
+adapter = tta_jax.default_adapter(apply, epsilon=10.0, delta=1e-6, records=768, classes=10, balanced=True)
 digits.adapt_and_report(adapter, apply, params)

@@ -34,5 +34,5 @@ def test_each_example_learns_privately_and_adapts(name, monkeypatch, capsys, tmp
     clean, shifted, adapted = map(float, re.findall(r": ([\d.]+)%", out))
     assert re.findall(r"epsilon ([\d.]+)", out)[-2:] == ["8.00", "10.00"]
     assert clean > 75
-    assert "Adaptation moved 2 of" in out
-    assert adapted > shifted - 10
+    assert "Adaptation moved 3 of" in out
+    assert adapted > shifted + 1

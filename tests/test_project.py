@@ -12,24 +12,18 @@ import accounting._cli
 import nvdp_jax._cli
 
 ROOT = Path(__file__).parents[1]
-BELOW = {
-    "_dp_io": set(),
-    "accounting": {"_dp_io"},
-    "dp_jax": {"_dp_io", "accounting"},
-    "tta_jax": {"_dp_io", "accounting", "dp_jax"},
-    "nvdp_jax": {"_dp_io", "accounting", "dp_jax"},
-}
+PACKAGES = ("_dp_io", "_dp_nn", "accounting", "dp_jax", "nvdp_jax", "tta_jax")
 
 
-def imports(package, nodes=ast.walk):
-    """The top-level names that a package imports, among the `nodes` of each of its modules."""
+def imported_at_the_top(package):
+    """The distributions' top-level names that importing a package's modules needs."""
     found = set()
     for path in (ROOT / package).rglob("*.py"):
-        for node in nodes(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 found |= {name.partition(".")[0] for name in names}
-    return found
+    return found - {*PACKAGES, *sys.stdlib_module_names}
 
 
 @pytest.fixture(scope="module")
@@ -38,28 +32,19 @@ def setup():
     return parser
 
 
-@pytest.mark.parametrize("package", BELOW)
-def test_imports_point_one_way(package):
-    watched = {*BELOW, "benchmarks", "examples", "tests", "torch", "transformers", "timm"}
-    if package in ("_dp_io", "accounting"):
-        watched |= {"chex", "flax", "jax", "optax"}
-    assert imports(package) & watched <= BELOW[package] | {package}
-
-
 def test_a_plain_install_holds_every_package_and_all_that_importing_them_needs(setup):
-    folders = {path.parent for package in BELOW for path in (ROOT / package).rglob("*.py")}
-    assert {".".join(folder.relative_to(ROOT).parts) for folder in folders} == {
-        *setup["options"]["packages"].split()
-    }
+    assert setup["options.packages.find"]["include"].split(", ") == [f"{name}*" for name in PACKAGES]
+    for folder in {path.parent for package in PACKAGES for path in (ROOT / package).rglob("*.py")}:
+        assert (folder / "__init__.py").is_file()
     required = {re.match(r"[\w-]+", line)[0].lower() for line in setup["options"]["install_requires"].split()}
     providers = importlib.metadata.packages_distributions()
-    for package in BELOW:
-        for name in imports(package, lambda module: module.body) - {*BELOW, *sys.stdlib_module_names}:
+    for package in PACKAGES:
+        for name in imported_at_the_top(package):
             assert providers[name][0].lower().replace("_", "-") in required
 
 
 def test_every_extra_that_an_error_names_exists(setup):
-    sources = [path for folder in (*BELOW, "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    sources = [path for folder in (*PACKAGES, "benchmarks") for path in (ROOT / folder).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r'extra="(\w+)"', path.read_text("utf-8"))}
     assert {"audio", "dicom", "plot", "poisson", "tfds"} <= named <= {*setup["options.extras_require"]}
 

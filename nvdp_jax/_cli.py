@@ -89,11 +89,19 @@ def train_command(
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
     options = _forwarded(locals(), but=("data", "quoting", "out"))
     options["skip_rules"] = skip_rules or ()
-    from _dp_io.tables import reading
+    from nvdp_jax._columns import training_table
 
     files.require_new(out)
     _enable_compile_cache()
-    table = reading.read(data, quoting=quoting)
+    table = training_table.read(
+        data,
+        encoder,
+        quoting=quoting,
+        text_columns=text_columns,
+        audio_column=audio_column,
+        label_column=label_column,
+        task_agnostic=task_agnostic,
+    )
     model = nvdp_jax.train(table, **options)
     model.save(out)
     if not (model.privacy.training and model.privacy.training.private):

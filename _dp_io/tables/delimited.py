@@ -29,11 +29,11 @@ class Header(NamedTuple):
 
 
 class Delimited:
-    """A file's text. `quoting` is one of `_records.QUOTINGS`, or None to go by the header."""
+    """A CSV or TSV file's text. `quoting` is one of `splitting.QUOTINGS`, or None to go by the header."""
 
     def __init__(self, path: Path, text: str, *, quoting: str | None) -> None:
         self._path, self._lines, self._quoting = path, splitting.lines_of(text), quoting
-        # The separators that the name promises come first, since a header of one column fits them all.
+        # A header of one column fits any separator, so those that the suffix implies are tried first.
         self._expected = "\t" if path.suffix.lower() == ".tsv" else ",;"
         self._separators = list(dict.fromkeys(self._expected + _SEPARATORS))
 
@@ -47,7 +47,7 @@ class Delimited:
         ]
         if not found:
             return self._first_line()
-        if (rival := self._rival(found[0], alone=found[0].line == found[-1].line)) is not None:
+        if (rival := self._other_header(found[0], only_fit=found[0].line == found[-1].line)) is not None:
             raise ValueError(
                 f"the header of {self._path} could be line {rival + 1} or line {found[0].line + 1}; "
                 "remove what stands above the header, or name one of its columns"
@@ -59,7 +59,10 @@ class Delimited:
         width, (separator, quoting) = len(header.cells), header.dialect
         tabs = separator == "\t"
         if tabs and self._quoting is None:
-            (self._check_bare_quotes if quoting == NONE else self._check_backslashes)(header)
+            if quoting == NONE:
+                self._check_bare_quotes(header)
+            else:
+                self._check_backslashes(header)
         # A spreadsheet that separates by semicolons saves a single column with its commas unquoted.
         dialect = Dialect(separator if tabs or width > 1 else splitting.NO_SEPARATOR, quoting)
         records = splitting.read_all(self._lines, header.line, dialect)
@@ -106,8 +109,12 @@ class Delimited:
         present = (separator for separator in self._separators if separator in self._lines[line].strip())
         return self._as_header(line, next(present, self._expected[0]))
 
-    def _rival(self, header: Header, *, alone: bool) -> int | None:
-        """A line above `header` that could be the real one, which would make `header` somebody's row."""
+    def _other_header(self, header: Header, *, only_fit: bool) -> int | None:
+        """A line above `header` that has as many filled cells, and so could be the real header.
+
+        `header` would then be a row of data that happens to hold the columns' names, and one person's row
+        would decide how all the others are read. `only_fit` says that no other line holds those names.
+        """
         own = header.dialect.separator
         separators = own if own in self._expected else own + self._expected
         above = [
@@ -115,16 +122,17 @@ class Delimited:
             for line in range(header.line)
         ]
         wide = [line for line, filled in enumerate(above) if filled >= _filled(header.cells)]
-        # Width cannot tell a title from the header of one column. If no other line fits, then changing
-        # one row can get the file refused, but can never move the header.
-        if not wide or (alone and (_filled(header.cells) == 1 or not above[-1])):
+        # A title is as wide as the header of one column, so width cannot tell them apart. If `header` is the
+        # only line that fits, it is accepted there or after a blank line: changing one row can then get the
+        # file refused, but can never move the header.
+        if not wide or (only_fit and (_filled(header.cells) == 1 or not above[-1])):
             return None
         return wide[0]
 
     def _check_bare_quotes(self, header: Header) -> None:
-        """Under a plain tab-separated header, quotes may be text, as in GLUE, or a writer's, as from pandas.
+        """Under an unquoted TSV header, quote marks may be text, as in GLUE, or quoting, as from pandas.
 
-        Raises if the answer changes the rows or columns, and warns if it changes only the texts.
+        Raises if the two readings give other rows or columns, and warns if only the texts differ.
         """
         plain = splitting.read_all(self._lines, 0, header.dialect)
         quoted = splitting.read_all(self._lines, header.line, Dialect("\t", STANDARD))
@@ -155,7 +163,7 @@ class Delimited:
             )
 
     def _check_backslashes(self, header: Header) -> None:
-        """Between tabs, where R escapes quotes by default, \\" may also be the end of a cell."""
+        """In a quoted TSV, \\" may be R's escaped quote mark, or a backslash at the end of a cell."""
         for line in range(header.line, len(self._lines)):
             if '\\"' in self._lines[line]:
                 raise ValueError(

@@ -8,13 +8,18 @@ import numpy as np
 from _dp_io import messages
 from _dp_io.tables import reading
 from nvdp_jax._columns import not_text
-from nvdp_jax.encoders._encoder import Encoder, Item
+from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax.encoders._inputs import Item
 
 Items = Sequence[Item | None]
 
-_USUAL_TEXT = (
-    *(("question", "sentence"), ("sentence1", "sentence2"), ("question1", "question2")),
-    *(("#1 String", "#2 String"), ("sentence",), ("text",)),
+_USUAL_TEXT = (  # GLUE's, and "text"
+    ("question", "sentence"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("#1 String", "#2 String"),
+    ("sentence",),
+    ("text",),
 )
 _USUAL_AUDIO = (("audio",), ("path",), ("file",))
 
@@ -26,27 +31,43 @@ class States(NamedTuple):
     second: np.ndarray  # [T]; True on a pair's second text
 
 
+def given(text_columns: Sequence[str] | None, audio_column: str | None) -> Sequence[str]:
+    """The input columns that the user named, if any."""
+    return text_columns or (() if audio_column is None else [audio_column])
+
+
+def usual(*, audio: bool) -> reading.Choices:
+    return _USUAL_AUDIO if audio else _USUAL_TEXT
+
+
 def columns(
-    table: reading.Table,
-    encoder: Encoder,
-    text_columns: Sequence[str] | None,
-    audio_column: str | None,
-    *,
-    trained: Sequence[str] = (),
+    table: reading.Table, encoder: Encoder, text_columns: Sequence[str] | None, audio_column: str | None
 ) -> Sequence[str]:
-    """The input columns: those given, else those of training, else the usual ones."""
-    if text_columns if encoder.audio else audio_column is not None:
-        kind, option = ("audio", "--audio-column") if encoder.audio else ("text", "--text-column")
-        raise ValueError(f"this encoder reads {kind}; name its input with {option} alone")
-    given = text_columns or (() if audio_column is None else [audio_column])
-    if given and trained and len(given) != len(trained):
-        raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
-    if names := given or trained:
-        table.under_header([names])
+    """The input columns for training: those given, or else the usual ones."""
+    _check_kind(encoder, text_columns, audio_column)
+    if names := given(text_columns, audio_column):
         return names
     if encoder.audio:
         return table.first_of(_USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
     return table.first_of(_USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
+
+
+def for_model(
+    encoder: Encoder, text_columns: Sequence[str] | None, audio_column: str | None, trained: Sequence[str]
+) -> Sequence[str]:
+    """The input columns for a trained model: those given, or else those that it was trained on."""
+    _check_kind(encoder, text_columns, audio_column)
+    names = given(text_columns, audio_column) or trained
+    if len(names) != len(trained):
+        raise ValueError(f"the model was trained on the columns {list(trained)}; give as many")
+    return names
+
+
+def _check_kind(encoder: Encoder, text_columns: Sequence[str] | None, audio_column: str | None) -> None:
+    if encoder.audio and text_columns:
+        raise ValueError("this encoder reads audio; name its input with --audio-column alone")
+    if not encoder.audio and audio_column is not None:
+        raise ValueError("this encoder reads text; name its input with --text-column alone")
 
 
 def prepare(table: reading.Table, encoder: Encoder, names: Sequence[str]) -> list[Item | None]:

@@ -15,11 +15,17 @@ from nvdp_jax._tasks import Classes, Scores, Task
 _USUAL_COLUMNS = (("label",), ("Quality",), ("is_duplicate",), ("score",))  # GLUE's
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# A number whose thousands are separated, such as 1,200.5 or 1 200,5.
 _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\s])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?"
 )
 _NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d[^-]*)-")  # as accountants write it: (0.5) or 0.5-
 _FEW_CLASSES = 20
+
+
+def choices(column: str | None) -> reading.Choices:
+    """The names by which to find a table's header: `column` if one was given, or else the usual ones."""
+    return _USUAL_COLUMNS if column is None else [[column]]
 
 
 def usual_column(table: reading.Table) -> str:
@@ -37,9 +43,10 @@ def read(table: reading.Table, column: str, task: Task) -> list[Any]:
 def known(
     table: reading.Table, column: str, task: Task, *, missing: str, unknown: str, needed: bool = True
 ) -> list[Any]:
-    """The labels for a given task. `missing` and `unknown` tell the operator what becomes of those.
+    """The labels for a task that is already fixed, with warnings of rows whose label is missing or unknown.
 
-    If they are `needed`, a column with none that is usable raises.
+    `missing` and `unknown` end those warnings, by saying what becomes of such rows. If labels are `needed`,
+    a column without a usable one raises ValueError.
     """
     found = read(table, column, task)
     if needed and isinstance(task, Classes) and set(found).isdisjoint(task.labels):
@@ -73,14 +80,13 @@ def task_of(cells: Sequence[str | None], *, column: str, name: str | None) -> Ta
             f"training needs rows of two or more classes, but the usable rows of column {column!r} "
             f"hold {sorted(distinct)}"
         )
-    if name is None and (
-        len(distinct) == len(labels) > 2 or len(distinct) > max(_FEW_CLASSES, len(labels) / 2)
-    ):
+    all_differ = len(distinct) == len(labels) > 2
+    if name is None and (all_differ or len(distinct) > max(_FEW_CLASSES, len(labels) / 2)):
         raise ValueError(
             f"column {column!r} looks like ids or scores: {len(distinct)} different values in {len(labels)} "
             f"rows; choose another --label-column, or give --task {Scores.name} or --task {Classes.name}"
         )
-    _warn_of_slips(labels)
+    _warn_of_typos(labels)
     return Classes(tuple(sorted(distinct)))
 
 
@@ -108,18 +114,18 @@ def _plain_number(cell: str) -> str:
     return sign + number
 
 
-def _warn_of_slips(labels: Sequence[str]) -> None:
+def _warn_of_typos(labels: Sequence[str]) -> None:
     """Points out classes that are probably typing mistakes. They stay apart, since they may be meant."""
     counts = Counter(labels)
     first: dict[str, str] = {}
     for label in counts:
-        if (other := first.setdefault(_plain(label), label)) != label:
+        if (other := first.setdefault(_simplified(label), label)) != label:
             messages.warn(f"the labels {other!r} and {label!r} look alike, but are trained as two classes")
     if lone := [label for label, count in counts.items() if count == 1]:
         messages.warn(f"{len(lone)} of {len(counts)} classes have only one row, such as {lone[0]!r}")
 
 
-def _plain(label: str) -> str:
+def _simplified(label: str) -> str:
     label = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
     try:
         return repr(float(label))

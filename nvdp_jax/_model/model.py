@@ -121,10 +121,8 @@ class Model:
         ledger_options.require_guarantee(not no_privacy and insecure_seed is None)
         if group_by is not None:
             sender = sender.per_person(rows)
-        table = reading.read(data, quoting=quoting)
-        columns = input_columns.columns(
-            table, self._encoder, text_columns, audio_column, trained=self._columns
-        )
+        columns = input_columns.for_model(self._encoder, text_columns, audio_column, self._columns)
+        table = reading.read(data, quoting=quoting, columns=[columns])
         noise, true = self._labels(table, label_epsilon, label_column, rows)
         cost = noise.cost(rows) if noise else costs.Cost()
         if ledger is not None:
@@ -197,10 +195,8 @@ class Model:
             raise ValueError("a published model's noise is part of it; evaluate it without --no-privacy")
         reader = receiver or self.receiver
         reader._require_model(self.model_id)
-        table, task = reading.read(data, quoting=quoting), reader._task
-        columns = input_columns.columns(
-            table, self._encoder, text_columns, audio_column, trained=self._columns
-        )
+        columns = input_columns.for_model(self._encoder, text_columns, audio_column, self._columns)
+        table, task = reading.read(data, quoting=quoting, columns=[columns]), reader._task
         column = (
             label_column or reader._label_column or self.label_column or label_columns.usual_column(table)
         )

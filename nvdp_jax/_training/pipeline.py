@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from _dp_io.tables import reading
-from nvdp_jax._columns import input_columns, label_columns
+from nvdp_jax._columns import input_columns, label_columns, training_table
 from nvdp_jax._model.certified_sender import CertifiedSender
 from nvdp_jax._model.model import Model
 from nvdp_jax._model.receiver import Receiver
@@ -31,7 +31,15 @@ _PAPER_OBJECTIVES = {"paper": TokenObjective, "vib": PaperObjective}
 
 def train_model(data: reading.Data, encoder: str | Path | Encoder, options: TrainingOptions) -> Model:
     wanted, epsilon = options.data, options.dp_sgd.train_epsilon
-    table = reading.read(data, quoting=wanted.quoting)
+    table = training_table.read(
+        data,
+        encoder,
+        quoting=wanted.quoting,
+        text_columns=wanted.text_columns,
+        audio_column=wanted.audio_column,
+        label_column=wanted.label_column,
+        task_agnostic=wanted.task_agnostic,
+    )
     named = (wanted.text_columns or wanted.audio_column) and (wanted.label_column or wanted.task_agnostic)
     if epsilon is not None and not (table.has_header or named):
         raise ValueError(

@@ -56,7 +56,7 @@ def fit(
     checks.seed("seed", seed)
     column = None
     if labels is not None:
-        table = reading.read(labels, quoting=quoting)
+        table = reading.read(labels, quoting=quoting, columns=label_columns.choices(label_column))
         column = label_columns.usual_column(table) if label_column is None else label_column
         chosen = label_columns.task_of(table.cells(column, option="--label-column"), column=column, name=task)
         values = label_columns.read(table, column, chosen)

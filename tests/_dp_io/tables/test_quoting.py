@@ -19,7 +19,7 @@ def write(path, content):
 
 
 def column(path, name="sentence", **options):
-    return reading.read(path, **options).cells(name, option="--text-column")
+    return reading.read(path, columns=[[name]], **options).cells(name, option="--text-column")
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _dp_io.tables import reading
-from nvdp_jax._columns import label_columns
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
+    def read(name, content, columns=(["text"],), **options):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return reading.read(path, **options)
+        return reading.read(path, columns=columns, **options)
 
     return read
 
@@ -94,7 +93,9 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
     lines = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
     (folder / "a.jsonl").write_bytes("\n".join(lines).encode())
     for name in ("a.csv", "a.jsonl"):
-        assert cells(reading.read(folder / name)) == [text.strip() or None for text in texts]
+        assert cells(reading.read(folder / name, columns=[["text"]])) == [
+            text.strip() or None for text in texts
+        ]
 
 
 @pytest.mark.parametrize(
@@ -112,58 +113,12 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
         ("a.csv", "text\n", "has no rows"),
         ("a.tsv", "", "has no rows"),
         ("a.jsonl", '[{"text": "a"}]', "each line should be one JSON object"),
-        ("a.xlsx", "text\na\n", "should end in .csv, .tsv or .jsonl"),
+        ("a.xlsx", "text\na\n", "should end in .csv or .tsv or .jsonl"),
     ],
 )
 def test_a_file_that_cannot_be_read_safely_gets_one_message(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         cells(read(name, content))
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (["a", "a"], "two or more classes"),
-        (["a", "b", "c"], "looks like ids"),
-        ([str(row // 2) for row in range(1, 99)], "looks like ids"),
-    ],
-)
-def test_ids_and_a_single_class_are_refused(labels, message):
-    with pytest.raises(ValueError, match=message):
-        label_columns.task_of(labels, column="label", name=None)
-
-
-@pytest.mark.parametrize("labels", [["b", "a"], ["1.0", "0.0"] * 2, [str(row % 77) for row in range(400)]])
-def test_classes_are_accepted(labels):
-    assert label_columns.task_of(labels, column="label", name=None).labels == tuple(sorted(set(labels)))
-
-
-@pytest.mark.parametrize(
-    ("extra", "warning"),
-    [
-        (["Good.", "Good."], "'good' and 'Good.' look alike"),
-        (["1.0", "1.0"], "'1' and '1.0' look alike"),
-        (["Total"], "only one row, such as 'Total'"),
-    ],
-)
-def test_likely_slips_among_the_labels_are_pointed_out(capsys, extra, warning):
-    label_columns.task_of(["good", "1"] * 2 + extra, column="label", name=None)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert warning in line
-
-
-def test_scores_are_read_through_a_spreadsheets_number_formats():
-    scores = {
-        **dict.fromkeys(["1,200.5", "1.200,5", "1 200,5", "1\u202f200,5", "1'200.5"], 1200.5),
-        **{"1,200,000": 1.2e6, "1.200": 1.2, "(0.5)": -0.5, "0,5-": -0.5, "(1,200.5)": -1200.5},
-        **dict.fromkeys(["1,20.5", "3 4", "1.200.5"]),
-    }
-    table = reading.read([{"score": cell} for cell in scores])
-    task = label_columns.task_of(list(scores), column="score", name=None)
-    assert (task.low, task.high) == (-1200.5, 1.2e6)
-    assert label_columns.read(table, "score", task) == list(scores.values())
-    with pytest.raises(ValueError, match="could mark decimals or thousands"):
-        label_columns.task_of(["1,200", "1,200.5", "3.5"], column="score", name=None)
 
 
 def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
@@ -174,12 +129,27 @@ def test_a_carriage_return_inside_a_text_does_not_split_its_row(tmp_path):
 
 
 def test_a_single_column_keeps_unquoted_commas_and_may_have_a_title(read, capsys):
-    assert cells(read("a.csv", 'Marks\nscore\n3,5\n"4,5"\n2\n'), "score") == ["3,5", "4,5", "2"]
+    assert cells(read("a.csv", 'Marks\nscore\n3,5\n"4,5"\n2\n', [["score"]]), "score") == ["3,5", "4,5", "2"]
     assert "is line 2; what is above is skipped" in capsys.readouterr().err
 
 
+QUESTIONS = {
+    "rows": (lambda table: table.rows, [{"text": "fine", "label": "1"}]),
+    "title": (lambda table: table.has("May"), False),
+    "label": (lambda table: table.has("label"), True),
+    "cells": (cells, ["fine"]),
+}
+
+
+@pytest.mark.parametrize("first", QUESTIONS)
+def test_no_answer_depends_on_which_question_came_first(read, first):
+    table = read("a.csv", "May\ntext,label\nfine,1\n")
+    for question, answer in (QUESTIONS[first], *QUESTIONS.values()):
+        assert question(table) == answer
+
+
 def test_a_header_may_be_wrapped_and_a_path_keeps_its_accents_apart(read):
-    table = read("a.csv", '"Audio\nfile",n\r\ne\u0301.wav,1\r\n')
+    table = read("a.csv", '"Audio\nfile",n\r\ne\u0301.wav,1\r\n', [["audio file"]])
     assert table.paths("audio file", option="") == ["e\u0301.wav"]
 
 
@@ -215,7 +185,7 @@ def test_a_row_is_read_from_its_own_cells_however_the_file_is_saved(
     records = [*(title if width == 2 else []), [" Text", "LABEL"], *rows]
     path = tmp_path_factory.getbasetemp() / ("saved.tsv" if separator == "\t" else "saved.csv")
     path.write_bytes("".join(line(record[:width]) for record in records).encode(encoding))
-    table = reading.read(path, quoting="none" if separator == "\t" else None)
+    table = reading.read(path, columns=[["text"]], quoting="none" if separator == "\t" else None)
     for index, column in enumerate(["text", "label"][:width]):
         assert cells(table, column) == [row[index].strip() or None for row in rows]
 

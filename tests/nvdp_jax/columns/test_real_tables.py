@@ -7,6 +7,7 @@ import pytest
 
 from _dp_io import checkpoints
 from nvdp_jax._cli import main
+from nvdp_jax._columns import training_table
 from nvdp_jax._training import receiver_head
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -68,6 +69,22 @@ def test_every_command_asks_for_the_quoting_of_an_ambiguous_file_and_takes_it(ru
     column = "--text-column" if command.startswith("release") else "--label-column"
     settled = run_command(main, *command.split(), "--quoting", "standard", column, "other")
     assert "has no column 'other'" in settled.err
+
+
+@pytest.mark.parametrize(
+    ("encoder", "title", "header", "options"),
+    [
+        ("bert", "File", "text,n", {}),
+        ("wav2vec2", "Text", "path,n", {}),
+        ("bert", "Text", "body,n", {"text_columns": ["body"]}),
+        ("bert", "Text", "body,label", {"task_agnostic": False}),
+    ],
+)
+def test_training_finds_the_header_by_the_columns_that_it_uses(encoder, title, header, options):
+    Path("a.csv").write_text(f"{title}\n{header}\na,1\n")
+    unset = dict.fromkeys(["quoting", "text_columns", "audio_column", "label_column"])
+    table = training_table.read("a.csv", encoder, **unset | {"task_agnostic": True} | options)
+    assert table.rows == [dict(zip(header.split(","), ["a", "1"], strict=True))]
 
 
 def test_blank_lines_in_one_column_of_labels_do_not_shift_them(run_command):

@@ -10,8 +10,8 @@ import pytest
 import soundfile
 
 from _dp_io import checkpoints
-from nvdp_jax.encoders._transformer import Transformer
 from nvdp_jax.encoders._load import load
+from nvdp_jax.encoders._transformer import Transformer
 
 DATA = Path(__file__).parents[1] / "data"
 NAMES = ["bert", "roberta", "wav2vec2", "wav2vec2_stable"]

@@ -29,18 +29,18 @@ BAD, OTHERS = [0, 3], [1, 2, 4, 5]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Leaky(Bert):
-    """A row that is not finite turns every lane into NaN, or else `hides` the damage in finite values."""
+    """A row that is not finite turns every slot into NaN, or else `hides` the damage in finite values."""
 
     hides: bool
 
     def embed(self, params, inputs):
         x = super().embed(params, inputs)
-        x += 1e-3 * jnp.arange(len(x))[:, None, None] * jnp.arange(x.shape[-1])  # a change of lane shows too
+        x += 1e-3 * jnp.arange(len(x))[:, None, None] * jnp.arange(x.shape[-1])  # a change of slot shows too
         return jnp.where(jnp.isfinite(x).all(), x, 0 * x if self.hides else jnp.nan)
 
 
 class Uneven(PoolingNetwork):
-    """Its result depends on the lane, as rounding does for some shapes and processors."""
+    """Its result depends on the slot, as rounding does for some shapes and processors."""
 
     def __call__(self, tokens, rows):
         posterior = super().__call__(tokens, rows)
@@ -116,8 +116,8 @@ def test_a_clean_batch_takes_one_pass_and_one_bad_row_only_a_few(monkeypatch):
 
 
 @pytest.mark.optimised
-def test_a_clips_posterior_is_the_same_whatever_lane_the_other_clips_leave_it(tmp_path):
-    """The first clips are unusable, silent, huge or of another length, so the rest move between lanes."""
+def test_a_clips_posterior_is_the_same_whatever_slot_the_other_clips_leave_it(tmp_path):
+    """The first clips are unusable, silent, huge or of another length, so the rest move between slots."""
     encoder, random = load(DATA / "wav2vec2"), np.random.default_rng(0)
     network = Uneven(Mechanism.calibrate("nvib", 8, delta=1e-5, slots=None, dim=None))
     shapes = sender_shapes(network, width=encoder.width)

@@ -90,6 +90,13 @@ def test_an_unsupported_or_inconsistent_checkpoint_is_refused_by_name(copy_of, n
         tta_jax.load_classifier(folder)
 
 
+def test_quantised_weights_are_refused(copy_of):
+    weights = copy_of("hf_vit") / "model.safetensors"
+    save_file({key: value.astype(np.int8) for key, value in load_file(weights).items()}, weights)
+    with pytest.raises(ValueError, match="is int8; quantised weights are not supported"):
+        tta_jax.load_classifier(weights.parent)
+
+
 @pytest.mark.parametrize("file", ["config.json", "preprocessor_config.json", "model.safetensors"])
 def test_a_damaged_or_missing_file_is_named(copy_of, file):
     path = copy_of("hf_vit") / file

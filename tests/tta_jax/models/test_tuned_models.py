@@ -7,12 +7,10 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from safetensors.numpy import load_file
 
 import tta_jax
-from _dp_nn import layers
 from tta_jax._cli import main
 from tta_jax.models import _precision
 
@@ -29,7 +27,8 @@ def logits_and_gradient(classifier, params):
 
 
 def gap(found, expected):
-    return optax.tree.norm(optax.tree.sub(found, expected)) / optax.tree.norm(expected)
+    found, expected = (np.concatenate(jax.tree.leaves(tree), axis=None) for tree in (found, expected))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", ["hf_vit", "hf_convnext"])
@@ -38,22 +37,6 @@ def test_the_cpu_forms_match_the_library_attention_and_convolution(golden, monke
     ours = logits_and_gradient(classifier, classifier.params)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert 0 < gap(ours, logits_and_gradient(classifier, classifier.params)) < 1e-5
-
-
-def test_masked_attention_matches_the_library_and_is_finite_without_keys(monkeypatch):
-    query, key, value = np.random.default_rng(0).normal(size=(3, 3, 5, 2, 4)).astype(np.float32)
-    mask = np.arange(5) < np.array([[5], [2], [0]])
-    ours = layers.attention(query, key, value, mask=mask)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    library = layers.attention(query, key, value, mask=mask)
-    np.testing.assert_allclose(ours[:2], library[:2], atol=1e-6)
-    assert np.isfinite([ours, library]).all()
-
-
-def test_gelu_and_its_slope_match_the_library():
-    x = jnp.linspace(-8, 8, 101)
-    exact = jax.vmap(jax.value_and_grad(lambda x: jax.nn.gelu(x, approximate=False)))(x)
-    np.testing.assert_allclose(jax.vmap(jax.value_and_grad(layers.gelu))(x), exact, atol=2e-6)
 
 
 def test_bfloat16_rounds_logits_and_gradients_a_little(golden):

@@ -10,16 +10,16 @@ import numpy as np
 from scipy import special
 
 from _dp_io import checks
-from nvdp_jax._divergences.pairwise import Rows, blocks
+from nvdp_jax._divergences.pairwise import PosteriorRows, blocks
 from nvdp_jax._privacy.limits import check_order
 from nvdp_jax._privacy.posteriors import Posterior, check_shapes
 
-# order - 1 for the Bayesian epsilon, in steps of a fifth. It includes order 2.
+# The values of order - 1 that are tried for the Bayesian epsilon, each 19% above the last. Order 2 is one.
 _EXCESSES = 2.0 ** (np.arange(-56, 57) / 4)
 
 
 class Empirical(NamedTuple):
-    """Figures for the examples measured. They say nothing about other inputs.
+    """Privacy figures from `Model.evaluate` for the examples measured. They say nothing about other inputs.
 
     Attributes:
         order: The Rényi order of `max_divergence` and `infinite_pairs`.
@@ -38,13 +38,13 @@ class Empirical(NamedTuple):
 
 
 class _Sweep(NamedTuple):
-    """What all pairs of one group show at one order."""
+    """The result of one pass over all pairs of a group's rows, at one order."""
 
-    greatest: float
-    infinite: int
-    epsilon: float
+    greatest: float  # the greatest divergence
+    infinite: int  # how many pairs are infinitely far apart
+    epsilon: float  # the Bayesian epsilon of `worst_row`
     worst_row: int
-    farthest_row: int
+    farthest_row: int  # one row of the pair with the greatest divergence
 
 
 def measure(posterior: Posterior, *, order: float, delta: float) -> Empirical:
@@ -70,7 +70,7 @@ def measure_groups(posteriors: Sequence[Posterior], *, order: float, delta: floa
         check_shapes(posterior)
         if len(shape := posterior.mean.shape) != 3 or shape[0] < 2:
             raise ValueError(f"measure needs a posterior[N, K, d] of two rows or more, got {shape}")
-    groups = [Rows(posterior) for posterior in posteriors]
+    groups = [PosteriorRows(posterior) for posterior in posteriors]
     sweeps = {group: _sweep(group, order - 1, delta) for group in groups}
     pairs = sum(math.comb(len(group), 2) for group in groups)
     return Empirical(
@@ -82,37 +82,38 @@ def measure_groups(posteriors: Sequence[Posterior], *, order: float, delta: floa
     )
 
 
-def _least_epsilon(first: dict[Rows, _Sweep], delta: float) -> float:
+def _least_epsilon(first: dict[PosteriorRows, _Sweep], delta: float) -> float:
     """The least Bayesian epsilon over the grid of orders and the order of the `first` sweeps.
 
-    A sweep is dear, so the order is chosen on a few suspects, whose epsilon is a lower bound at every order.
-    Once a sweep at that order finds no worse row, no other order of the grid can do better.
+    Each order costs a pass over all pairs, so the order is chosen on a few candidates for the worst row.
+    Their epsilon is a lower bound on that of all rows, at every order. So once a full pass at the chosen
+    order finds no worse row, no other order of the grid can do better.
     """
     of_row = functools.cache(functools.partial(_row_epsilon, delta=delta))
     sweep = functools.cache(functools.partial(_sweep, delta=delta))
 
     def lower_bound(excess: float) -> float:
-        return max(of_row(group, row, excess) for group, row in suspects)
+        return max(of_row(group, row, excess) for group, row in candidates)
 
     # At high orders the worst row is usually in the farthest pair, or else the first to turn infinite.
     farthest = max(first, key=lambda group: first[group].greatest)
-    poles = {group: group.nearest_a_pole() for group in first}
-    widest = max(poles, key=poles.__getitem__)
-    suspects = {(farthest, first[farthest].farthest_row), (widest, poles[widest][1])}
+    ratios = {group: group.widest_log_ratio() for group in first}
+    widest = max(ratios, key=ratios.__getitem__)
+    candidates = {(farthest, first[farthest].farthest_row), (widest, ratios[widest][1])}
     best, sweeps = math.inf, first
     while True:
         group = max(sweeps, key=lambda group: sweeps[group].epsilon)
         best, worst = min(best, sweeps[group].epsilon), (group, sweeps[group].worst_row)
-        if sweeps is not first and worst in suspects:
+        if sweeps is not first and worst in candidates:
             return best
-        suspects.add(worst)
-        excess = _bottom_of_valley(lower_bound, _EXCESSES)
+        candidates.add(worst)
+        excess = _unimodal_argmin(lower_bound, _EXCESSES)
         if lower_bound(excess) >= best:
             return best
         sweeps = {group: sweep(group, excess) for group in first}
 
 
-def _sweep(rows: Rows, excess: float, delta: float) -> _Sweep:
+def _sweep(rows: PosteriorRows, excess: float, delta: float) -> _Sweep:
     infinite, greatest, log_sums = 0, np.zeros(len(rows)), np.full(len(rows), -np.inf)
     for these, those in itertools.combinations_with_replacement(blocks(len(rows), rows.side), 2):
         larger = rows.larger(these, those, excess)
@@ -123,7 +124,7 @@ def _sweep(rows: Rows, excess: float, delta: float) -> _Sweep:
         if peak == math.inf:
             infinite += int(np.count_nonzero(larger == np.inf))
         elif peak >= 0:
-            # One shift serves the whole tile: what underflows is nothing beside the worst row's sum.
+            # The whole tile is shifted by its peak. Terms that underflow are negligible for the worst row.
             with np.errstate(all="ignore"):
                 moments = np.exp(excess * (larger - peak))
                 for part, axis in ((these, 1), (those, 0)):
@@ -135,8 +136,8 @@ def _sweep(rows: Rows, excess: float, delta: float) -> _Sweep:
     return _Sweep(float(greatest[farthest]), 0, epsilon, worst, farthest)
 
 
-def _row_epsilon(rows: Rows, row: int, excess: float, delta: float) -> float:
-    # With one row on this side, a tile has room for more on the other.
+def _row_epsilon(rows: PosteriorRows, row: int, excess: float, delta: float) -> float:
+    """One row's Bayesian epsilon. A tile that is one row high has room to be wider than usual."""
     tiles = [rows.larger(slice(row, row + 1), those, excess)[0] for those in blocks(len(rows), 8 * rows.side)]
     log_sum = special.logsumexp(excess * np.delete(np.concatenate(tiles), row))
     return _epsilon(float(log_sum), len(rows), excess, delta)
@@ -146,7 +147,7 @@ def _epsilon(log_sum: float, rows: int, excess: float, delta: float) -> float:
     return (log_sum - math.log(rows - 1) - math.log(delta)) / excess
 
 
-def _bottom_of_valley(value: Callable[[float], float], grid: np.ndarray) -> float:
+def _unimodal_argmin(value: Callable[[float], float], grid: np.ndarray) -> float:
     """Where on `grid` a function that falls, rises and may then be infinite is least, by Fibonacci search.
 
     The Bayesian epsilon has that shape, being a convex function of order - 1 divided by order - 1.

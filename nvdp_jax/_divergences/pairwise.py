@@ -1,14 +1,14 @@
 """Rényi divergences between every row of one set and every row of another, in float64 on the host.
 
-`renyi_divergence` pays for gradients and for accuracy in float32 with several series a term. Measurement
-needs neither, and its sizes vary, so it uses NumPy, and compiles only for the largest tiles.
+`renyi_divergence` sums several series for each term, to be differentiable and accurate in float32. Measuring
+all pairs needs neither, and its sizes vary, so it uses NumPy and compiles only for the largest tiles.
 
 Orders are given as `excess = order - 1`. A result has a row for each p and a column for each q, and holds
-D(p || q).
+D(p || q). The "pole" is the ratio of variances or pseudo-counts at which a term becomes infinite.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,20 @@ from scipy import special
 from dp_jax._shared import cpu_device
 from nvdp_jax._privacy.posteriors import Posterior
 
-# Terms in one step of the Gaussian part, whose temporaries should stay in the processor's cache.
+# The size of the arrays in one NumPy step of the Gaussian part, which should stay in the processor's cache.
 _STEP_TERMS = 2**15
+# A tile has at most this many rows a side, and at most this many Dirichlet terms.
 _TILE_SIDE = 512
 _TILE_WEIGHTS = 2**17
+# From this many pairs in a tile, compiling the Gaussian part saves more time than it takes.
 _COMPILED_PAIRS = 2**17
 # Posteriors are rounded to float32, so this near a pole counts as on it, as in `renyi_divergence`.
 _POLE = 8 * float(np.finfo(np.float32).eps)
-# This many factors above `_POLE` share one logarithm without underflow.
-_FACTORS = 16
+# This many features share one logarithm. A product of so many factors above `_POLE` cannot underflow.
+_GROUP = 16
 
 
-class Terms(NamedTuple):
+class TermSums(NamedTuple):
     """A part of the divergence for each pair: the sum of its finite terms, and how many are infinite."""
 
     finite_sum: np.ndarray
@@ -39,19 +41,23 @@ class Terms(NamedTuple):
         return np.where(self.infinite > 0, np.inf, self.finite_sum)
 
 
-class Rows:
+class PosteriorRows:
     """The rows of a `posterior[N, K, d]`, ready to be compared in tiles of at most `side` by `side` pairs."""
 
     def __init__(self, posterior: Posterior) -> None:
-        count, slots, _ = posterior.mean.shape
+        count, components, _ = posterior.mean.shape
         self._mean = np.asarray(posterior.mean).reshape(count, -1)
         self._log_std = np.asarray(posterior.log_std).reshape(count, -1)
         self._shared_std = _shared(self._log_std)
         self._log_alpha: np.ndarray | None = None
         self.side = _TILE_SIDE
-        if posterior.log_alpha is not None and slots > 1 and not _shared(np.asarray(posterior.log_alpha)):
+        if (
+            posterior.log_alpha is not None
+            and components > 1
+            and not _shared(np.asarray(posterior.log_alpha))
+        ):
             self._log_alpha = np.asarray(posterior.log_alpha)
-            self.side = max(1, min(_TILE_SIDE, math.isqrt(_TILE_WEIGHTS // slots)))
+            self.side = max(1, min(_TILE_SIDE, math.isqrt(_TILE_WEIGHTS // components)))
 
     def __len__(self) -> int:
         return len(self._mean)
@@ -59,7 +65,7 @@ class Rows:
     @np.errstate(all="ignore")
     def larger(self, these: slice, those: slice, excess: float) -> np.ndarray:
         """The larger direction of the divergence for each pair of rows. It is infinite, never NaN."""
-        if self._shared_std:
+        if self._shared_std:  # then a Gaussian term is order / 2 times a squared distance
             forth = back = (1 + excess) / 2 * self._squared_distances(these, those)
         else:
             forth = self._gaussian(these, those, excess)
@@ -74,8 +80,11 @@ class Rows:
         return np.maximum(larger, 0, out=larger)
 
     @np.errstate(all="ignore")
-    def nearest_a_pole(self) -> tuple[float, int]:
-        """The widest log ratio between two rows' variances or pseudo-counts, and one of those rows."""
+    def widest_log_ratio(self) -> tuple[float, int]:
+        """The widest log ratio between two rows' variances or pseudo-counts, and one of those rows.
+
+        As the order grows, that pair is the first whose divergence becomes infinite.
+        """
         found = []
         for field, power in ((self._log_std, 2), (self._log_alpha, 1)):
             if field is not None:
@@ -90,10 +99,10 @@ class Rows:
         return gaussian(*fields, excess).exact()
 
     def _squared_distances(self, these: slice, those: slice) -> np.ndarray:
-        """Between means in units of the shared deviations, by a matrix product."""
+        """Squared distances between means, in units of the shared deviations, by a matrix product."""
         total = np.zeros((len(self._mean[these]), len(self._mean[those])))
         for block in blocks(self._mean.shape[1], _TILE_SIDE):
-            # With one of the rows as the origin, no norm exceeds the greatest distance, so little cancels.
+            # Measured from one of the rows, no norm exceeds the greatest distance, so rounding stays small.
             origin = np.nan_to_num(self._mean[0, block].astype(float), posinf=0, neginf=0)
             scale = np.exp(-self._log_std[0, block].astype(float))
             x, y = ((self._mean[rows, block] - origin) * scale for rows in (these, those))
@@ -104,49 +113,78 @@ class Rows:
 
 
 def blocks(stop: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover `range(stop)`."""
     return [slice(start, min(start + size, stop)) for start in range(0, stop, size)]
+
+
+class _GaussianKernel(NamedTuple):
+    """The Gaussian terms of some features, for NumPy or JAX. Fields are [F, P, 1] for p and [F, 1, Q] for q.
+
+    With ratio = var_p / var_q, mixed = order - excess * ratio and square = (mean_p - mean_q)^2,
+
+        2 term = order square / (var_q mixed) - ln ratio - ln mixed / excess
+
+    The two callers differ only in how they add up the features, which decides their speed.
+    """
+
+    excess: float
+    mean_p: Any
+    scaled_variance_p: Any  # -excess var_p
+    mean_q: Any
+    precision_q: Any  # 1 / var_q
+
+    @classmethod
+    def of(cls, x: np.ndarray, log_p: np.ndarray, y: np.ndarray, log_q: np.ndarray, excess: float) -> Self:
+        """From the means and log deviations of p, [F, P], and of q, [F, Q]."""
+        scaled_variance, precision = -excess * np.exp(2 * log_p), np.exp(-2 * log_q)
+        return cls(excess, x[..., None], scaled_variance[..., None], y[:, None], precision[:, None])
+
+    def square_and_mixed(self, features: int | slice, rows: slice) -> tuple[Any, Any]:
+        """A term is infinite unless its `mixed` is above `_POLE`."""
+        square = self.mean_p[features, rows] - self.mean_q[features]
+        square *= square
+        mixed = self.scaled_variance_p[features, rows] * self.precision_q[features]
+        mixed += 1 + self.excess
+        return square, mixed
+
+    def total(self, fractions: Any, log_mixed: Any, log_std_ratio: Any) -> Any:
+        """The sum of the terms, from the sums of square / (var_q mixed), of ln mixed and of ln ratio / 2."""
+        return (1 + self.excess) / 2 * fractions - 0.5 / self.excess * log_mixed - log_std_ratio
 
 
 @np.errstate(all="ignore")
 def gaussian(
     mean_p: np.ndarray, log_std_p: np.ndarray, mean_q: np.ndarray, log_std_q: np.ndarray, excess: float
-) -> Terms:
-    """The Gaussian part, with a term for each feature: [P, F] and [Q, F] -> [P, Q].
-
-    With ratio = var_p / var_q and mixed = order - excess * ratio, twice a term is
-
-        order (mean_p - mean_q)^2 / (var_q mixed) - ln ratio - ln mixed / excess
-    """
+) -> TermSums:
+    """The Gaussian part, with a term for each feature: [P, F] and [Q, F] -> [P, Q]."""
     shape, features = (len(mean_p), len(mean_q)), mean_p.shape[1]
     total, infinite = np.zeros(shape), np.zeros(shape, int)
-    # NumPy is fast only along a long last axis in memory, which is the rows of q if they are many.
+    # NumPy is fast only along a long last axis in memory: the rows of q if they are many, else the features.
     many = shape[1] >= 128
-    width = _FACTORS * (1 if many else max(1, _STEP_TERMS // (_FACTORS * shape[1])))
+    width = _GROUP if many else _GROUP * max(1, _STEP_TERMS // (_GROUP * shape[1]))
     height = max(1, _STEP_TERMS // (min(width, features) * shape[1]))
     for block in blocks(features, width):
         x, log_p, y, log_q = (
             field[:, block].T.astype(float, order="C" if many else "F")
             for field in (mean_p, log_std_p, mean_q, log_std_q)
         )
-        pull, precision = -excess * np.exp(2 * log_p), np.exp(-2 * log_q)
-        half_log_ratio = log_p.sum(axis=0)[:, None] - log_q.sum(axis=0)
+        kernel = _GaussianKernel.of(x, log_p, y, log_q, excess)
+        sums_p, sums_q = log_p.sum(axis=0), log_q.sum(axis=0)
         for rows in blocks(shape[0], height):
-            mixed = pull[:, rows, None] * precision[:, None]
-            mixed += 1 + excess
-            squares = x[:, rows, None] - y[:, None]
-            squares *= squares
-            if not mixed.min() > _POLE:
+            square, mixed = kernel.square_and_mixed(slice(None), rows)
+            if mixed.min() > _POLE:
+                log_std_ratio = sums_p[rows, None] - sums_q
+            else:  # count the infinite terms, and leave them out of the sums
                 finite = mixed > _POLE
                 infinite[rows] += len(finite) - finite.sum(axis=0)
                 mixed = np.where(finite, mixed, 1.0)
-                squares *= finite
-                half_log_ratio[rows] = ((log_p[:, rows, None] - log_q[:, None]) * finite).sum(axis=0)
-            squares /= mixed
-            products = mixed.reshape(math.gcd(len(mixed), _FACTORS), -1, *mixed.shape[1:]).prod(axis=0)
-            total[rows] += (1 + excess) * np.einsum("fpq,fq->pq", squares, precision)
-            total[rows] -= np.log(products).sum(axis=0) / excess
-        total -= 2 * half_log_ratio
-    return Terms(total / 2, infinite)
+                square *= finite
+                log_std_ratio = ((log_p[:, rows, None] - log_q[:, None]) * finite).sum(axis=0)
+            square /= mixed
+            fractions = np.einsum("fpq,fq->pq", square, kernel.precision_q[:, 0])
+            products = mixed.reshape(math.gcd(len(mixed), _GROUP), -1, *mixed.shape[1:]).prod(axis=0)
+            total[rows] += kernel.total(fractions, np.log(products).sum(axis=0), log_std_ratio)
+    return TermSums(total, infinite)
 
 
 def _compiled_gaussian(
@@ -154,36 +192,36 @@ def _compiled_gaussian(
 ) -> np.ndarray:
     """The whole Gaussian part, several times as fast as `gaussian`. It is NaN where a term is infinite."""
     with jax.enable_x64(True), jax.default_device(cpu_device()):
-        total = jnp.asarray(2 * (log_std_q.sum(1, dtype=float) - log_std_p.sum(1, dtype=float)[:, None]))
-        for block in blocks(mean_p.shape[1], _FACTORS):
-            padding = ((0, block.start + _FACTORS - block.stop), (0, 0))
+        total = jnp.asarray(np.zeros((len(mean_p), len(mean_q))))
+        for block in blocks(mean_p.shape[1], _GROUP):
+            # The last group is filled with standard normals, whose terms are 0.
+            padding = ((0, block.start + _GROUP - block.stop), (0, 0))
             x, log_p, y, log_q = (
                 np.pad(field[:, block].T.astype(float, order="C"), padding)
                 for field in (mean_p, log_std_p, mean_q, log_std_q)
             )
-            total = _add_terms(total, x, np.exp(2 * log_p), y, np.exp(-2 * log_q), excess)
-        return np.asarray(total) / 2
+            kernel = _GaussianKernel.of(x, log_p, y, log_q, excess)
+            total = _add_group(total, kernel, log_p.sum(axis=0), log_q.sum(axis=0))
+        return np.asarray(total)
 
 
 @jax.jit
-def _add_terms(
-    total: jax.Array, x: jax.Array, variance: jax.Array, y: jax.Array, precision: jax.Array, excess: float
-) -> jax.Array:
+def _add_group(total: jax.Array, kernel: _GaussianKernel, sums_p: jax.Array, sums_q: jax.Array) -> jax.Array:
     """Adds the fractions over a common denominator, so that all features share one division and logarithm."""
-    above, below = jnp.zeros(()), jnp.ones(())
-    for feature in range(_FACTORS):
-        mixed = 1 + excess - excess * variance[feature, :, None] * precision[feature]
-        square = (x[feature, :, None] - y[feature]) ** 2 * precision[feature]
-        above, below = above * mixed + square * below, below * jnp.where(mixed > _POLE, mixed, jnp.nan)
-    return total + (1 + excess) * above / below - jnp.log(below) / excess
+    numerator, denominator = jnp.zeros(()), jnp.ones(())
+    for feature in range(_GROUP):
+        square, mixed = kernel.square_and_mixed(feature, slice(None))
+        numerator = numerator * mixed + square * kernel.precision_q[feature] * denominator
+        denominator *= jnp.where(mixed > _POLE, mixed, jnp.nan)
+    return total + kernel.total(numerator / denominator, jnp.log(denominator), sums_p[:, None] - sums_q)
 
 
 @np.errstate(all="ignore")
-def dirichlet(log_alpha_p: np.ndarray, log_alpha_q: np.ndarray, excess: float) -> Terms:
-    """The Dirichlet part, with a term for each slot: [P, K] and [Q, K] -> [P, Q].
+def dirichlet(log_alpha_p: np.ndarray, log_alpha_q: np.ndarray, excess: float) -> TermSums:
+    """The Dirichlet part, with a term for each component: [P, K] and [Q, K] -> [P, Q].
 
-    The finite sum is the divergence between Dirichlets over the slots whose terms are finite. A slot that
-    both sides mask (`log_alpha = -inf`) has no term, and a lone slot's weight is always 1.
+    The finite sum is the divergence between Dirichlets over the components whose terms are finite. One that
+    both sides mask (`log_alpha = -inf`) has no term, and a lone component's weight is always 1.
     """
     log_a = log_alpha_p.T.astype(float, order="C")[:, :, None]
     log_b = log_alpha_q.T.astype(float, order="C")[:, None]
@@ -195,14 +233,15 @@ def dirichlet(log_alpha_p: np.ndarray, log_alpha_q: np.ndarray, excess: float) -
         sides = [np.where(finite, side, -np.inf) for side in sides]
     own_log_share, own_rest = _split_log_beta(sides[0])
 
-    def gap(log_alpha: np.ndarray) -> np.ndarray:
-        # The x ln x parts of the lgammas cancel on paper, and leave terms that are never negative.
+    def kl_to(log_alpha: np.ndarray) -> np.ndarray:
+        # The x ln x parts of the lgammas are cancelled algebraically, leaving terms that are never negative.
         log_share, rest = _split_log_beta(log_alpha)
         t = own_log_share - log_share
         return np.sum(np.exp(log_alpha) * (np.expm1(t) - t), axis=0, where=finite) + rest - own_rest
 
-    total = gap(sides[1]) + gap(sides[2]) / excess
-    return Terms(np.where(kept > 1, total, 0.0), np.where(present > 1, present - kept, 0))
+    # In an exponential family, D(a || b) = KL(a || b) + KL(a || a + excess (a - b)) / excess.
+    total = kl_to(sides[1]) + kl_to(sides[2]) / excess
+    return TermSums(np.where(kept > 1, total, 0.0), np.where(present > 1, present - kept, 0))
 
 
 def _split_log_beta(log_alpha: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,18 +12,18 @@ _MOST_LOG_RATIO = 80.0
 
 
 def renyi_divergence(p: Posterior, q: Posterior, *, order: float) -> jax.Array:
-    """D(p || q) between samples of two posteriors, summed over the slots given: [..., K, d] -> [...].
+    """D(p || q) between samples of two posteriors, summed over their components: [..., K, d] -> [...].
 
-    Slots are matched by position, leading axes broadcast, and no prior slot is added. The divergence is not
+    Components are matched by position, leading axes broadcast, and no prior is added. The divergence is not
     symmetric, and privacy needs both directions. Works under `jit`, `vmap` and `grad`, accurately in float32.
 
     The result is infinite, never NaN, if a variance of p reaches order / (order - 1) times that of q, or a
-    pseudo-count of q reaches that multiple of p's. So it is for a NaN argument, for pseudo-counts more than
-    e^80 apart, and for a slot masked (`log_alpha = -inf`) on one side only. A slot masked on both sides has
-    no part in the weights, and a lone slot's weight is always 1.
+    pseudo-count of q reaches that multiple of p's. It is also infinite for a NaN argument, for pseudo-counts
+    more than e^80 apart, and for a component masked (`log_alpha = -inf`) on one side only. A component masked
+    on both sides has no part in the weights, and a lone component's weight is always 1.
 
     Raises:
-        ValueError: If `order` is not above 1, the slots or dimensions differ, or only one side has weights.
+        ValueError: If `order` is not above 1, K or d differ, or only one side has weights.
     """
     excess = check_order(order) - 1
     p, q = widen(p), widen(q)
@@ -53,13 +53,13 @@ def _gaussian(p: Posterior, q: Posterior, excess: jax.Array | float) -> jax.Arra
 
 def _dirichlet(log_a: jax.Array, log_b: jax.Array, excess: jax.Array | float) -> jax.Array:
     """In an exponential family, D(a || b) = KL(a || b) + KL(a || a + excess (a - b)) / excess."""
-    *batch, slots = shape = jnp.broadcast_shapes(log_a.shape, log_b.shape)
-    # With the short axis of slots in front, the CPU vectorises over pairs and runs several times as fast.
-    log_a, log_b = (jnp.broadcast_to(side, shape).reshape(-1, slots).T for side in (log_a, log_b))
+    *batch, components = shape = jnp.broadcast_shapes(log_a.shape, log_b.shape)
+    # With the short axis of components first, the CPU vectorises over pairs and runs several times as fast.
+    log_a, log_b = (jnp.broadcast_to(side, shape).reshape(-1, components).T for side in (log_a, log_b))
     present = (log_a != -jnp.inf) | (log_b != -jnp.inf)
     log_a, log_b = jnp.where(present, log_a, 0.0), jnp.where(present, log_b, 0.0)
     t, share, finite = _mix(jnp.where(log_b - log_a > -_MOST_LOG_RATIO, log_b - log_a, jnp.inf), excess)
-    # With every slot masked there are no weights, but the sums still need a term.
+    # With every component masked there are no weights, but the sums still need a term.
     present |= ~jnp.any(present, axis=0)
     plain, mixed = stable_lgamma.dirichlet(
         jnp.where(finite, log_a, 0.0)[:, None], jnp.stack([t, jnp.log1p(-share)], axis=1), present[:, None]
@@ -70,10 +70,11 @@ def _dirichlet(log_a: jax.Array, log_b: jax.Array, excess: jax.Array | float) ->
 
 
 def _mix(t: jax.Array, excess: jax.Array | float) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a log ratio `t`: itself, excess (exp(t) - 1), and whether that is below the pole at 1.
+    """For a log ratio `t`, returns (t, share, finite), where share = excess (exp(t) - 1).
 
-    Where it is not, the first two are zeros, which keeps NaN out of the gradient. Within rounding of the
-    pole counts as on it, so that the published floor on the deviation reads as the infinity that it is.
+    A term is finite while its share is below 1. Elsewhere t and share are set to 0, which keeps NaN out of
+    the gradient. A share within rounding of 1 counts as 1, so that a deviation on the published floor gives
+    infinity, as it does in exact arithmetic.
     """
     finite = excess * jnp.expm1(t) < 1 - 8 * jnp.finfo(t.dtype).eps
     t = jnp.where(finite, t, 0.0)

@@ -1,7 +1,7 @@
 """Bregman divergences of log and lgamma that keep their relative accuracy in float32.
 
 Written with lgamma itself, a divergence between close Dirichlets is a small difference of large numbers.
-Here the parts that cancel are removed on paper, and what is left is a sum of terms of its own size.
+Here the parts that cancel are removed algebraically, and what is left is a sum of terms of its own size.
 """
 
 import jax
@@ -12,7 +12,7 @@ _STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680}
 
 
 def log_gap(change: jax.Array, log_ratio: jax.Array) -> jax.Array:
-    """change - ln(1 + change). The caller gives `log_ratio` = ln(1 + change), being able to do it better."""
+    """change - ln(1 + change). The caller gives `log_ratio` = ln(1 + change), which it knows more exactly."""
     near = (change > -0.5) & (change < 1)
     small = jnp.where(near, change, 0.0)
     # ln(1 + u) = 2 atanh(s) for s = u / (2 + u), and u - 2 s = u s.
@@ -29,7 +29,7 @@ def exp_gap(t: jax.Array) -> jax.Array:
 
 
 def dirichlet(log_alpha: jax.Array, t: jax.Array, present: jax.Array) -> jax.Array:
-    """KL(Dirichlet(alpha) || Dirichlet(alpha exp(t))) over the slots `present`: [K, ...] -> [...].
+    """KL(Dirichlet(alpha) || Dirichlet(alpha exp(t))) over the components `present`: [K, ...] -> [...].
 
     lgamma(x) is x ln x - x plus a slowly growing rest. The first part's share of the divergence depends only
     on how the proportions differ, and so it can be summed without subtracting the totals' share.
@@ -37,7 +37,7 @@ def dirichlet(log_alpha: jax.Array, t: jax.Array, present: jax.Array) -> jax.Arr
     masked = jnp.where(present, log_alpha, -jnp.inf)
     log_total = jax.nn.logsumexp(masked, axis=0)
     log_share = masked - log_total
-    # Changes are taken from the largest slot's, or its huge count would multiply a rounding error.
+    # t is measured relative to the largest component's. Otherwise its huge count multiplies a rounding error.
     largest = jnp.max(jnp.where(masked == masked.max(axis=0), t, -jnp.inf), axis=0)
     u = jnp.where(present, t - largest, 0.0)
     growth = jnp.sum(jnp.exp(log_share) * jnp.expm1(u), axis=0)
@@ -45,8 +45,8 @@ def dirichlet(log_alpha: jax.Array, t: jax.Array, present: jax.Array) -> jax.Arr
     total_u = jnp.where(
         near, jnp.log1p(jnp.where(near, growth, 0.0)), jax.nn.logsumexp(log_share + u, axis=0)
     )
-    slots = jnp.exp(log_alpha + t) * exp_gap(total_u - u) + lgamma_rest(log_alpha, t)
-    return jnp.sum(jnp.where(present, slots, 0.0), axis=0) - lgamma_rest(log_total, largest + total_u)
+    each = jnp.exp(log_alpha + t) * exp_gap(total_u - u) + lgamma_rest(log_alpha, t)
+    return jnp.sum(jnp.where(present, each, 0.0), axis=0) - lgamma_rest(log_total, largest + total_u)
 
 
 def lgamma_rest(log_x: jax.Array, t: jax.Array) -> jax.Array:

@@ -30,10 +30,13 @@ class Packed(NamedTuple):
 
 
 class PoolingNetwork(nn.Module):
-    """The tokens of `rows` texts to a posterior [rows, K, d] within the mechanism's limits.
+    """Pools the tokens of each row by attention into a posterior [rows, K, d] within the mechanism's limits.
 
-    If `averaged`, it reads only the direction of each text's mean state. That leaves less to learn, and
-    needs no scale from the data, which suits private training.
+    Attributes:
+        mechanism: Gives K, d and the limits.
+        paired: Whether a row is a pair of texts, whose similarity is then a further input.
+        averaged: Reads only the direction of each text's mean state. That leaves less to learn, and needs no
+            scale from the data, which suits private training.
     """
 
     mechanism: Mechanism
@@ -42,19 +45,23 @@ class PoolingNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Packed, rows: int, gain: jax.Array | None = None) -> Posterior:
-        """`gain` [rows, H] multiplies each row's states: it is the dropout of training."""
-        states, owner, second = _averaged(tokens, rows, 1 + self.paired) if self.averaged else tokens
+        """`gain` [rows, H] is the scaled dropout mask of training, which multiplies each row's states."""
+        if self.averaged:
+            tokens = _averaged(tokens, rows, texts=2 if self.paired else 1)
+        states, owner, second = tokens
         chex.assert_shape(states, (*owner.shape, None))
         centre = self.variable("constants", "centre", jnp.zeros, states.shape[-1:]).value
         scale = self.variable("constants", "scale", jnp.ones, ()).value
         standard = (states.astype(jnp.float32) - centre) / scale
-        standard = unit_size(standard) if self.averaged else standard
-        x = nn.gelu(nn.Dense(_WIDTH, name="token")(standard if gain is None else standard * gain[owner]))
+        if self.averaged:
+            standard = unit_size(standard)
+        dropped_out = standard if gain is None else standard * gain[owner]
+        x = nn.gelu(nn.Dense(_WIDTH, name="token")(dropped_out))
         queries = self.param("queries", nn.initializers.normal(0.02), (_WIDTH, self.mechanism.slots))
         pooled = _pool(x, x @ queries, jnp.asarray(owner), rows)
         if self.paired:
-            likeness = _likeness(standard, jnp.asarray(owner), jnp.asarray(second), rows, gain)
-            pooled += nn.gelu(nn.Dense(_WIDTH, name="pair")(likeness))[:, None]
+            similarity = _similarity(Packed(standard, jnp.asarray(owner), jnp.asarray(second)), rows, gain)
+            pooled += nn.gelu(nn.Dense(_WIDTH, name="pair")(similarity))[:, None]
         posterior = NVIB(self.mechanism.dim, _WIDTH // _HEADS, initial_std=1.0, name="nvib")(pooled)
         return self.mechanism.squash(posterior)
 
@@ -80,20 +87,20 @@ def _pool(values: jax.Array, scores: jax.Array, owner: jax.Array, rows: int) -> 
     """Attention over each row's own tokens: values [T, W] and scores [T, K] to [rows, K, W]."""
     peak = jax.ops.segment_max(jax.lax.stop_gradient(scores), owner, rows)
     weights = jnp.exp(jnp.where(owner[:, None] < 0, 0.0, scores - peak[owner]))[..., None]
-    total = jax.ops.segment_sum(weights, owner, rows)  # at least 1, except for a filler row
+    total = jax.ops.segment_sum(weights, owner, rows)  # at least 1, except for a row with no tokens
     return jax.ops.segment_sum(weights * values[:, None], owner, rows) / jnp.where(total > 0, total, 1.0)
 
 
-def _likeness(
-    x: jax.Array, owner: jax.Array, second: jax.Array, rows: int, gain: jax.Array | None
-) -> jax.Array:
-    """How the mean states of a pair's two texts compare, which pooling all their tokens cannot show."""
-    texts = unit_size(_text_sums(Packed(x, owner, second), rows, 2))
+def _similarity(tokens: Packed, rows: int, gain: jax.Array | None) -> jax.Array:
+    """Features that compare the mean states of a pair's two texts. Pooling all tokens together loses this."""
+    texts = unit_size(_text_sums(tokens, rows, 2))
     gap, product = jnp.abs(texts[:, 0] - texts[:, 1]), texts[:, 0] * texts[:, 1]
     cosine = jnp.mean(product, axis=-1, keepdims=True)
-    each = jnp.concatenate([gap - 0.5, product - 0.5], axis=-1) * (1 if gain is None else jnp.tile(gain, 2))
-    # One number among hundreds would be learned last, though it says the most.
-    return jnp.concatenate([each / 4, (cosine - 0.5) * math.sqrt(x.shape[-1])], axis=-1)
+    each = jnp.concatenate([gap - 0.5, product - 0.5], axis=-1)
+    if gain is not None:
+        each *= jnp.tile(gain, 2)
+    # The cosine is the most telling feature. It is scaled up, or among hundreds it would be learned last.
+    return jnp.concatenate([each / 4, (cosine - 0.5) * math.sqrt(texts.shape[-1])], axis=-1)
 
 
 def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -102,7 +109,7 @@ def masked_mean(x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 class Head(nn.Module):
-    """A sample [..., K, d] to [..., outputs]. Its query is a learned constant, and has no residual."""
+    """Predicts [..., outputs] from a sample [..., K, d] alone: its attention query is a learned constant."""
 
     outputs: int
 

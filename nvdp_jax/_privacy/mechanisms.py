@@ -51,7 +51,7 @@ _NOT_COVERED = {
 }
 _OPERATOR = "warnings, scores and running times that the operator sees"
 _LEAST_DIM, _MOST_DIM = 8, 128
-_DIM_PER_EPSILON = 2  # past this, a cap's coordinates hold more noise than signal
+_DIM_PER_EPSILON = 2  # with more dimensions, a cap's coordinates hold more noise than signal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,7 @@ class Mechanism:
         slots, dim = checks.integer("slots", stored["slots"]), checks.integer("dim", stored["dim"])
         if stored["name"] == "none":
             return cls(slots=slots, dim=dim, limits=None)
-        if stored["name"] not in NAMES:
+        if stored["name"] not in _KINDS:
             raise ValueError(f"unknown mechanism {stored['name']!r}")
         kind = _KINDS[stored["name"]]
         limits = kind.limits(**{field.name: stored[field.name] for field in dataclasses.fields(kind.limits)})

@@ -15,7 +15,7 @@ from dp_jax._shared import HostRandom
 from nvdp_jax._tasks import Classes, Loss, Task
 
 _MOST_BINS = 64
-_CERTAIN = 100.0  # an epsilon past which flips no longer show in a float32 loss
+_CERTAIN = 100.0  # above this epsilon, a wrong answer is too unlikely to change a float32 loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +34,15 @@ class LabelNoise:
 
     @property
     def answers(self) -> int:
+        """How many different answers there are."""
         if isinstance(self.task, Classes):
             return self.task.outputs
-        # Rounding error falls as 1 / bins^2 and the error of flips grows as bins / e^epsilon.
+        # The error from binning falls as 1 / bins^2, and that from wrong answers grows as bins / e^epsilon.
         return max(2, round(math.exp(min(self.epsilon / 3, math.log(_MOST_BINS)))))
 
     @property
     def _log_redraw(self) -> float:
-        """The log of the chance that an answer is drawn uniformly instead of told."""
+        """The log of the chance that an answer is drawn uniformly, in place of the true one."""
         return math.log(self.answers) - float(np.logaddexp(self.epsilon, math.log(self.answers - 1)))
 
     def draw(self, labels: Sequence[Any], *, insecure_seed: int | None) -> np.ndarray:
@@ -67,15 +68,17 @@ class LabelNoise:
         return dataclasses.replace(record, epsilon=total, mechanism=mechanism)
 
     def objective(self, answers: np.ndarray) -> tuple[Loss, np.ndarray]:
-        """A loss and its goals that are least, in expectation, where the loss on true labels is."""
-        task, told = self.task, -math.expm1(self._log_redraw)
+        """A loss and its targets for noisy answers, whose expected minimum is that of the true labels."""
+        task = self.task
         if isinstance(task, Classes):
-            return _answer_loss, np.float32(min(self.epsilon, _CERTAIN)) * (
-                np.eye(self.answers, dtype=np.float32)[answers] - 1
-            )
+            # An answer's log likelihood, up to a constant: 0 under its own class and -epsilon under another.
+            other_classes = np.eye(self.answers, dtype=np.float32)[answers] - 1
+            return _answer_loss, np.float32(min(self.epsilon, _CERTAIN)) * other_classes
+        # Uniform answers pull the mean towards the middle. Dividing by the chance of a true one undoes that.
+        truthful = -math.expm1(self._log_redraw)
         offsets = (answers + 0.5) / self.answers - 0.5
         middle, span = (task.low + task.high) / 2, task.high - task.low
-        return task.loss, task.goals(middle + span * offsets / told)
+        return task.loss, task.goals(middle + span * offsets / truthful)
 
 
 def _answer_loss(logits: jax.Array, log_likelihoods: jax.Array) -> jax.Array:

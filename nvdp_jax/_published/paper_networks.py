@@ -23,8 +23,8 @@ from nvdp_jax._privacy.releasing import sample
 NAMES = ("paper", "vib")
 RULES = ("mean", "std", "alpha")
 VIB_DIM = 128
-_START_ALPHA = 0.5
-_UNREACHED = -1e4  # a log pseudo-count that no attention score makes up for
+_START_ALPHA = 0.5  # where in its range the median pseudo-count starts
+_IGNORED = -1e4  # a log pseudo-count so low that attention never reads its component
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class PublishedOptions:
 
     def __post_init__(self) -> None:
         checks.non_negative("the KL weight", self.kl_weight)
-        self.bounds(1, 1)
+        self.bounds(1, 1)  # raises if a limit is out of range
 
     @classmethod
     def from_options(
@@ -56,9 +56,12 @@ class PublishedOptions:
         alpha_max: float | None,
         kl_weight: float | None,
     ) -> "PublishedOptions":
+        """From the flags of `nvdp train`. A limit must be given exactly when its rule is on."""
         if unknown := set(skip_rules) - set(RULES):
             raise ValueError(f"--skip-rule must be one of {', '.join(RULES)}; got {min(unknown)!r}")
-        off = set(RULES if no_clipping or no_privacy or name == "vib" else skip_rules)
+        off = set(skip_rules)
+        if no_clipping or no_privacy or name == "vib":
+            off = set(RULES)
         for rule, option, value in (
             ("mean", "--mean-norm", mean_norm),
             ("alpha", "--alpha-max", alpha_max),
@@ -79,7 +82,7 @@ class PublishedOptions:
         )
 
     def bounds(self, slots: int, dim: int) -> Bounds:
-        """The box of all three rules. Its limits for those that are off mean nothing."""
+        """The box of all three rules. A rule that is off gets a placeholder limit, which `clip` ignores."""
         return published_bounds(
             slots=slots,
             dim=dim,
@@ -90,13 +93,16 @@ class PublishedOptions:
 
     def clip(self, posterior: Posterior) -> Posterior:
         clipped = clip_posterior(posterior, self.bounds(*posterior.mean.shape[-2:]))
-        rules = (self.mean_norm is not None, self.std_floor, self.alpha_max is not None)
-        return Posterior._make(
-            new if on else old for on, new, old in zip(rules, clipped, posterior, strict=True)
+        return Posterior(
+            mean=posterior.mean if self.mean_norm is None else clipped.mean,
+            log_std=clipped.log_std if self.std_floor else posterior.log_std,
+            log_alpha=posterior.log_alpha if self.alpha_max is None else clipped.log_alpha,
         )
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
+    """Everything that one forward pass of a published network gives."""
+
     posterior: Posterior
     sample: Sample
     outputs: jax.Array
@@ -105,7 +111,7 @@ class Pass(NamedTuple):
 
 
 class TokenNetwork(nn.Module):
-    """NVDP: a slot for each token behind the prior's, read by denoising attention with no residual.
+    """NVDP: the prior's component, then one for each token, read by denoising attention with no residual.
 
     As published, the queries are the clean states and the mean uses the true mask, so `outputs` is not a
     function of the sample. `receiver` is ours: it reads the sample alone, and passes no gradient back.
@@ -118,7 +124,9 @@ class TokenNetwork(nn.Module):
 
     def setup(self) -> None:
         # A clamp passes no gradient, so the deviations start just above their floor.
-        std = 1.05 * self.paper.bounds(1, 1).std[0] if self.paper.std_floor else NVIB.initial_std
+        std = NVIB.initial_std
+        if self.paper.std_floor:
+            std = 1.05 * self.paper.bounds(1, 1).std[0]
         self.nvib = NVIB(self.width, self.width // self.heads, initial_std=std)
         self.attention = DenoisingAttention(self.width, self.heads)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(), nn.LayerNorm()
@@ -135,23 +143,29 @@ class TokenNetwork(nn.Module):
         mean, log_std, log_alpha = self.paper.clip(jax.tree.map(behind_prior, self.nvib(states)))
         assert log_alpha is not None
         if not self.paper.noisy:
-            log_alpha = log_alpha.at[:, 0].set(_UNREACHED)
-        keep = ~behind_prior(~mask)
+            log_alpha = log_alpha.at[:, 0].set(_IGNORED)
+        keep = jnp.pad(mask, ((0, 0), (1, 0)), constant_values=True)
         return Posterior(
             jnp.where(keep[..., None], mean, 0.0),
             jnp.where(keep[..., None], log_std, 0.0),
             jnp.where(keep, log_alpha, -jnp.inf),
         )
 
-    def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Pass:
+    def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> ForwardPass:
         posterior = self.posterior(states, mask)
         drawn = draw(self.paper, key, posterior)
         x = self.attention_norm(self.attention(states, drawn))
         x = self.mlp_norm(x + self.mlp_out(nn.gelu(self.mlp_in(x))))
         tokens = jax.tree.map(lambda field: field[:, 1:], posterior)
-        kl = kl_gaussian(tokens, mask) + kl_dirichlet(tokens, mask) if self.paper.noisy else jnp.zeros(len(x))
-        return Pass(
-            posterior, drawn, self.head(masked_mean(x, mask)), self.receiver(jax.lax.stop_gradient(drawn)), kl
+        kl = jnp.zeros(len(x))
+        if self.paper.noisy:
+            kl = kl_gaussian(tokens, mask) + kl_dirichlet(tokens, mask)
+        return ForwardPass(
+            posterior=posterior,
+            sample=drawn,
+            outputs=self.head(masked_mean(x, mask)),
+            receiver_outputs=self.receiver(jax.lax.stop_gradient(drawn)),
+            kl=kl,
         )
 
     def centred(self, params: Any, states: jax.Array, mask: jax.Array) -> Any:
@@ -162,9 +176,8 @@ class TokenNetwork(nn.Module):
         """
         raw: Any = self.apply({"params": params}, states, method=lambda network, x: network.nvib(x))
         low, high = self.paper.bounds(1, 1).alpha or (0.0, 1.0)
-        shift = math.log(low + _START_ALPHA * (high - low)) - jnp.nanmedian(
-            jnp.where(mask, raw.log_alpha, jnp.nan)
-        )
+        median = jnp.nanmedian(jnp.where(mask, raw.log_alpha, jnp.nan))
+        shift = math.log(low + _START_ALPHA * (high - low)) - median
         linear = params["nvib"]["alpha_linear"]
         return params | {"nvib": params["nvib"] | {"alpha_linear": linear | {"bias": linear["bias"] + shift}}}
 
@@ -182,26 +195,30 @@ class VibNetwork(nn.Module):
         self.receiver = Head(self.outputs)
 
     def posterior(self, states: jax.Array, mask: jax.Array) -> Posterior:
-        mean, raw = jnp.split(self.mlp_out(nn.gelu(self.mlp_in(masked_mean(states, mask))))[:, None], 2, -1)
-        return Posterior(mean, jnp.log(nn.softplus(raw) + 1e-6))
+        hidden = nn.gelu(self.mlp_in(masked_mean(states, mask)))
+        mean, raw_std = jnp.split(self.mlp_out(hidden)[:, None], 2, axis=-1)
+        return Posterior(mean, jnp.log(nn.softplus(raw_std) + 1e-6))
 
-    def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Pass:
+    def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> ForwardPass:
         mean, log_std, _ = posterior = self.posterior(states, mask)
-        outputs = self.receiver(drawn := draw(self.paper, key, posterior))
+        drawn = draw(self.paper, key, posterior)
+        outputs = self.receiver(drawn)
         gap, log_ratio = (mean - self.prior[0]) * jnp.exp(-self.prior[1]), 2 * (log_std - self.prior[1])
         kl = jnp.mean(gap**2 + jnp.expm1(log_ratio) - log_ratio, axis=(1, 2)) / 2
-        return Pass(posterior, drawn, outputs, outputs, kl * self.paper.noisy)
+        if not self.paper.noisy:
+            kl = jnp.zeros_like(kl)
+        return ForwardPass(
+            posterior=posterior, sample=drawn, outputs=outputs, receiver_outputs=outputs, kl=kl
+        )
 
 
-Network = TokenNetwork | VibNetwork
+PublishedNetwork = TokenNetwork | VibNetwork
 
 
-def network(paper: PublishedOptions, *, outputs: int, width: int, heads: int) -> Network:
-    return (
-        VibNetwork(paper, outputs, width)
-        if paper.name == "vib"
-        else TokenNetwork(paper, outputs, width, heads)
-    )
+def network(paper: PublishedOptions, *, outputs: int, width: int, heads: int) -> PublishedNetwork:
+    if paper.name == "vib":
+        return VibNetwork(paper, outputs, width)
+    return TokenNetwork(paper, outputs, width, heads)
 
 
 def draw(paper: PublishedOptions, key: jax.Array, posterior: Posterior) -> Sample:

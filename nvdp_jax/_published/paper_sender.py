@@ -23,7 +23,7 @@ from nvdp_jax._model.stored_settings import NonNegative, Positive
 from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import Network, Pass, PublishedOptions
+from nvdp_jax._published.paper_networks import ForwardPass, PublishedNetwork, PublishedOptions
 from nvdp_jax._published.token_divergences import TokenEmpirical, measure_tokens
 from nvdp_jax.encoders._encoder import EncodedBatch, Encoder
 
@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
 class PaperSender(abc.ABC):
     """The part of `Sender` that the published networks share."""
 
-    network: Network
+    network: PublishedNetwork
     variables: Any = dataclasses.field(repr=False)
     max_tokens: int
     delta: float  # of the Bayesian epsilon
@@ -137,7 +137,9 @@ class PaperSender(abc.ABC):
                 ordered, order=PAPERS_ORDER, delta=self.delta, padded_slots=self.row_shape[0]
             )
 
-    def _passes(self, encoded: Encoded, insecure_seed: int | None) -> Iterator[tuple[EncodedBatch, Pass]]:
+    def _passes(
+        self, encoded: Encoded, insecure_seed: int | None
+    ) -> Iterator[tuple[EncodedBatch, ForwardPass]]:
         """Each batch, with the network's forward pass on it."""
         random = np.random.default_rng(insecure_seed)
         for batch in encoded.batches:
@@ -202,6 +204,8 @@ BY_NAME: dict[str, type[PaperSender]] = {"paper": TokenSender, "vib": VibSender}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _pass(network: Network, variables: Any, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
+def _pass(
+    network: PublishedNetwork, variables: Any, key: jax.Array, states: jax.Array, mask: jax.Array
+) -> Any:
     found: Any = network.apply(variables, key, states, mask)
     return found._replace(kl=None)  # only training needs it, and it is slow to compile

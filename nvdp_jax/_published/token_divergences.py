@@ -18,7 +18,7 @@ _PAPERS_BATCH = 16
 
 
 class TokenEmpirical(NamedTuple):
-    """Figures for the examples measured. They say nothing about other inputs.
+    """`Empirical` for the published token-level model. It says nothing about inputs that were not measured.
 
     The first five fields are those of `Empirical`, over all pairs. Rows of unequal length are infinitely far
     apart at every order, since a release shows its length.
@@ -26,7 +26,8 @@ class TokenEmpirical(NamedTuple):
     Attributes:
         equal_length: The same figures with each row compared only to the other rows of its length, or None if
             no two rows have one length.
-        papers_average: The papers' average, which is not a privacy bound. See `papers_average`.
+        papers_average: What the papers report as "max RD", which is not a privacy bound: the divergence is
+            averaged over components and dimensions, and its infinite terms are skipped.
     """
 
     order: float
@@ -41,7 +42,7 @@ class TokenEmpirical(NamedTuple):
 def measure_tokens(
     rows: Sequence[Posterior], *, order: float, delta: float, padded_slots: int | None = None
 ) -> TokenEmpirical:
-    """Compares every pair of `rows`, each a clipped `Posterior[K_i, d]` with its prior slot and no padding.
+    """Compares every pair of `rows`, each a clipped `Posterior[K_i, d]` with its prior and no padding.
 
     A NaN counts as infinite. Either every row has a `log_alpha` or none has. `padded_slots` bears only on
     `papers_average`. Rows that share a length are copied once.
@@ -68,20 +69,21 @@ def papers_average(rows: Sequence[Posterior], *, order: float, padded_slots: int
 
     Rows are padded to `padded_slots` (by default the longest row's) with mean 0, deviation 1 and pseudo-count
     0, and aligned by position. A pair's value is the mean of its finite Gaussian terms, plus the Dirichlet
-    divergence over the slots with finite terms divided by `padded_slots`. The result is the greatest value,
-    in either direction, among pairs within consecutive batches of 16 rows.
+    divergence over the components with finite terms divided by `padded_slots`. The result is the greatest
+    value, in either direction, among pairs within consecutive batches of 16 rows.
 
-    That follows the authors' code in averaging over dimensions and slots, skipping infinite terms, comparing
-    within batches and passing no mask. Unlike that code, it compares each slot's pseudo-count and not only
+    That follows the authors' code in averaging over dimensions and components, skipping infinite terms,
+    comparing within batches and passing no mask. Unlike that code, it compares each pseudo-count and not only
     the totals, takes both parts in one direction, and zeroes no outlying pair.
 
-    A diverged row, with a NaN or an infinite parameter, makes it infinite: skipping would report a small one.
+    A diverged row, with a NaN or an infinite parameter, makes it infinite, since skipping that row's terms
+    would report a small value.
     """
     excess = check_order(order) - 1
     _check_rows(rows)
-    slots = max(len(row.mean) for row in rows)
+    components = max(len(row.mean) for row in rows)
     if padded_slots is not None:
-        slots = checks.integer("padded_slots", padded_slots, least=slots)
+        components = checks.integer("padded_slots", padded_slots, least=components)
     if any(map(_diverged, rows)):
         return math.inf
     greatest = 0.0
@@ -90,10 +92,10 @@ def papers_average(rows: Sequence[Posterior], *, order: float, padded_slots: int
         padded = _pad_and_stack(rows[batch])
         mean, log_std = (np.asarray(field).reshape(len(field), -1) for field in (padded.mean, padded.log_std))
         gaussian = pairwise.gaussian(mean, log_std, mean, log_std, excess)
-        values = gaussian.finite_sum / np.maximum(slots * padded.mean.shape[-1] - gaussian.infinite, 1)
+        values = gaussian.finite_sum / np.maximum(components * padded.mean.shape[-1] - gaussian.infinite, 1)
         if padded.log_alpha is not None:
             log_alpha = np.asarray(padded.log_alpha)
-            values += pairwise.dirichlet(log_alpha, log_alpha, excess).finite_sum / slots
+            values += pairwise.dirichlet(log_alpha, log_alpha, excess).finite_sum / components
         np.fill_diagonal(values, 0)
         greatest = max(greatest, float(np.where(np.isnan(values), np.inf, values).max()))
     return greatest
@@ -117,11 +119,11 @@ def _diverged(row: Posterior) -> bool:
 
 def _pad_and_stack(rows: Sequence[Posterior]) -> Posterior:
     """`Posterior[N, K, d]` for the longest row's K, with the papers' padding."""
-    slots = max(len(row.mean) for row in rows)
+    components = max(len(row.mean) for row in rows)
 
     def stack(fields: Sequence[Any], padding: float) -> Any:
         dtype = np.result_type(np.float32, *{field.dtype for field in fields})
-        stacked = np.full((len(fields), slots, *fields[0].shape[1:]), padding, dtype)
+        stacked = np.full((len(fields), components, *fields[0].shape[1:]), padding, dtype)
         for target, field in zip(stacked, fields, strict=True):
             target[: len(field)] = field
         return stacked

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from nvdp_jax._networks.pooling import masked_mean
-from nvdp_jax._published.paper_networks import Network, TokenNetwork
+from nvdp_jax._published.paper_networks import PublishedNetwork, TokenNetwork
 from nvdp_jax._tasks import Loss
 
 Losses = tuple[jax.Array, jax.Array]  # for each row: the loss for training, and that for choosing an epoch
@@ -47,7 +47,7 @@ class LinearProbe:
 class PaperObjective:
     """A published network's task loss, plus KL terms whose weight falls linearly to 0."""
 
-    network: Network
+    network: PublishedNetwork
     loss: Loss
 
     def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:

@@ -134,7 +134,7 @@ def test_the_search_finds_the_bottom_wherever_it_is():
         for bottom in range(size):
             for wall in range(bottom + 1, size + 1):
                 values = [abs(index - bottom) if index < wall else math.inf for index in range(size)]
-                assert empirical._bottom_of_valley(lambda x, v=values: v[int(x)], np.arange(size)) == bottom
+                assert empirical._unimodal_argmin(lambda x, v=values: v[int(x)], np.arange(size)) == bottom
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 3), (0, 2, 3), (2, 3)])

@@ -96,7 +96,9 @@ def test_shared_deviations_take_a_product_that_survives_a_large_offset(monkeypat
     monkeypatch.delattr(pairwise, "gaussian")
     rng = np.random.default_rng(0)
     mean, log_std = 1e7 + rng.normal(size=(4, 2, 300)), rng.normal(size=(2, 300))
-    found = pairwise.Rows(Posterior(mean, np.broadcast_to(log_std, mean.shape))).larger(slice(4), slice(4), 1)
+    found = pairwise.PosteriorRows(Posterior(mean, np.broadcast_to(log_std, mean.shape))).larger(
+        slice(4), slice(4), 1
+    )
     for i, j in itertools.combinations(range(4), 2):
         assert found[i, j] == pytest.approx(np.sum(((mean[i] - mean[j]) / np.exp(log_std)) ** 2), rel=1e-12)
 
@@ -106,7 +108,7 @@ def test_large_tiles_are_compiled_and_give_what_small_ones_do(monkeypatch, exces
     mean, log_std = np.random.default_rng(0).normal(size=(2, 12, 1, 21)).astype(np.float32)
     log_std /= 8
     mean[0, 0, 0], mean[1, 0, 20], log_std[2:6, 0, 3] = np.nan, np.inf, [np.inf, -np.inf, np.nan, 5.0]
-    rows = pairwise.Rows(Posterior(mean, log_std))
+    rows = pairwise.PosteriorRows(Posterior(mean, log_std))
     expected = rows.larger(slice(9), slice(12), excess)
     assert 0 < np.isinf(expected).mean() < 1
     monkeypatch.setattr(pairwise, "_COMPILED_PAIRS", 1)

@@ -54,9 +54,14 @@ def started():
     return objective, jax.jit(objective.init)(KEY, STATES, MASK)
 
 
-def test_the_network_follows_the_papers_equations(started):
+@pytest.fixture(scope="module")
+def found(started):
     objective, params = started
-    found = jax.device_get(jax.jit(objective.network.apply)({"params": params}, KEY, STATES, MASK))
+    return jax.device_get(jax.jit(objective.network.apply)({"params": params}, KEY, STATES, MASK))
+
+
+def test_the_network_follows_the_papers_equations(started, found):
+    _, params = started
     mean, log_std, log_alpha = found.posterior
     assert not mean[:, 0].any()
     assert not log_std[:, 0].any()
@@ -83,7 +88,7 @@ def test_the_network_follows_the_papers_equations(started):
     np.testing.assert_allclose(found.outputs[1], dense(p["head"], y.mean(0)), atol=1e-5)
 
 
-def test_the_kl_falls_with_the_schedule_and_our_receiver_leaves_the_model_alone(started):
+def test_the_kl_falls_with_the_schedule_and_our_receiver_leaves_the_model_alone(started, found):
     objective, params = started
     goals = np.ones((2, 2), np.float32)
 
@@ -95,10 +100,9 @@ def test_the_kl_falls_with_the_schedule_and_our_receiver_leaves_the_model_alone(
             lambda scale: losses(params | {"nvib": optax.tree.scale(scale, params["nvib"])})
         )(1.0)
 
-    params = params | {"receiver": optax.tree.full_like(params["receiver"], 0.01)}
+    params = params | {"receiver": jax.tree.map(lambda x: np.full(x.shape, 0.01, "f"), params["receiver"])}
     (start, _), (end, slopes) = (jax.jit(gradients)(params, left) for left in (1.0, 0.0))
-    kl = jax.jit(objective.network.apply)({"params": params}, KEY, STATES, MASK).kl
-    np.testing.assert_allclose(start[0] - end[0], 0.01 * kl.sum(), rtol=1e-3)
+    np.testing.assert_allclose(start[0] - end[0], 0.01 * found.kl.sum(), rtol=1e-3)
     assert end[0] > end[1]
     np.testing.assert_allclose(slopes[0], slopes[1], rtol=1e-5)
 
@@ -115,18 +119,8 @@ def reviews(digits):
 def test_the_papers_model_learns_and_every_output_says_it_has_no_certificate(run_command):
     for name, digits in {"train": range(8), "test": [8, 9]}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, reviews(digits))))
-    options = [
-        "--mechanism",
-        "paper",
-        "--mean-norm",
-        3,
-        "--alpha-max",
-        1,
-        "--epochs",
-        100,
-        "--insecure-seed",
-        0,
-    ]
+    options = ["--mechanism", "paper", "--mean-norm", 3, "--alpha-max", 1]
+    options += ["--epochs", 100, "--insecure-seed", 0]
     assert (
         "no certificate"
         in run_command(main, "train", "train.jsonl", "--encoder", "bert", "--out", "m", *options).out

@@ -1,7 +1,7 @@
 """Converting between a checkpoint's tensors and a Flax parameter tree, in both directions."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +56,15 @@ def conv2d(ours: str, theirs: str) -> Entries:
     return dense(ours, theirs, axes=(2, 3, 1, 0))
 
 
+def block(ours: str, theirs: str, names: Mapping[str, str]) -> Entries:
+    """The entries of a block's norms and dense layers. `names` maps our name for each layer to theirs."""
+    entries: Entries = {}
+    for layer, name in names.items():
+        kind = norm if layer.endswith("norm") else dense
+        entries |= kind(f"{ours}/{layer}", f"{theirs}.{name}")
+    return entries
+
+
 def param_shapes(module: nn.Module, *inputs: Any) -> PyTree:
     """The shapes of a module's parameters, for `TensorMap.load`. Nothing is computed."""
     return jax.eval_shape(lambda *inputs: module.init(jax.random.key(0), *inputs), *inputs)["params"]
@@ -96,8 +105,8 @@ class TensorMap:
         for path, wanted in traverse_util.flatten_dict(like, sep="/").items():
             names, axes, stacked = self.entries[path]
             if stacked:
-                blocks = (_numbered(names, block) for block in range(wanted.shape[0]))
-                value = np.stack([_take(tensors, block, axes, wanted.shape[1:]) for block in blocks])
+                numbered = (_numbered(names, index) for index in range(wanted.shape[0]))
+                value = np.stack([_take(tensors, each, axes, wanted.shape[1:]) for each in numbered])
             else:
                 value = _take(tensors, names, axes, wanted.shape)
             params[path] = jax.device_put(value).block_until_ready()
@@ -112,15 +121,15 @@ class TensorMap:
         for path, value in traverse_util.flatten_dict(params, sep="/").items():
             names, axes, stacked = self.entries[path]
             if stacked:
-                for block, part in enumerate(np.asarray(value)):
-                    tensors.update(_split(part, _numbered(names, block), axes))
+                for index, part in enumerate(np.asarray(value)):
+                    tensors.update(_split(part, _numbered(names, index), axes))
             else:
                 tensors.update(_split(value, names, axes))
         return tensors
 
 
-def _numbered(names: tuple[str, ...], block: int) -> tuple[str, ...]:
-    return tuple(name.format(block) for name in names)
+def _numbered(names: tuple[str, ...], index: int) -> tuple[str, ...]:
+    return tuple(name.format(index) for name in names)
 
 
 def _take(

@@ -89,10 +89,7 @@ class Architecture:
 
 def block_entries(prefix: str, names: Mapping[str, str]) -> Entries:
     """The entries of all blocks. `names` gives the checkpoint's name for each layer of a `Block`."""
-    entries: Entries = {}
-    for layer, name in names.items():
-        kind = tensor_map.norm if layer.endswith("norm") else tensor_map.dense
-        entries |= kind(f"blocks/{layer}", f"{prefix}.{{}}.{name}")
+    entries = tensor_map.block("blocks", prefix + ".{}", names)
     return {path: entry._replace(stacked=True) for path, entry in entries.items()}
 
 

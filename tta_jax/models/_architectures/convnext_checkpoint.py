@@ -2,65 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from _dp_nn.tensor_map import Entries, Entry, TensorMap, conv2d, dense, norm
+from _dp_nn.tensor_map import Entries, Entry, TensorMap, block, conv2d, dense, norm
 from tta_jax.models import _configs, _image_processors, _timm
 from tta_jax.models._architecture import Architecture, Blueprint, Config
 from tta_jax.models._architectures.convnext import ConvNeXt
 
-
-class _StageNames(NamedTuple):
-    """What a checkpoint calls the list of stages, the parts of a stage, and each layer of a block."""
-
-    stages: str
-    downsample: str
-    blocks: str
-    depthwise: str
-    block_norm: str
-    mlp_in: str
-    mlp_out: str
-    layer_scale: str
-
-    def entries(self, depths: tuple[int, ...]) -> Entries:
-        entries: Entries = {}
-        for stage, depth in enumerate(depths):
-            prefix = f"{self.stages}.{stage}"
-            if stage > 0:  # each later stage opens with a norm and a strided convolution
-                entries |= norm(f"stage_{stage}_norm", f"{prefix}.{self.downsample}.0")
-                entries |= conv2d(f"stage_{stage}_downsample", f"{prefix}.{self.downsample}.1")
-            for index in range(depth):
-                ours, theirs = f"stage_{stage}_block_{index}", f"{prefix}.{self.blocks}.{index}"
-                entries |= {
-                    **conv2d(f"{ours}/depthwise", f"{theirs}.{self.depthwise}"),
-                    **norm(f"{ours}/norm", f"{theirs}.{self.block_norm}"),
-                    **dense(f"{ours}/mlp_in", f"{theirs}.{self.mlp_in}"),
-                    **dense(f"{ours}/mlp_out", f"{theirs}.{self.mlp_out}"),
-                    f"{ours}/layer_scale": Entry((f"{theirs}.{self.layer_scale}",)),
-                }
-        return entries
-
-
-_TRANSFORMERS_STAGES = _StageNames(
-    stages="convnext.encoder.stages",
-    downsample="downsampling_layer",
-    blocks="layers",
-    depthwise="dwconv",
-    block_norm="layernorm",
-    mlp_in="pwconv1",
-    mlp_out="pwconv2",
-    layer_scale="layer_scale_parameter",
-)
-_TIMM_STAGES = _StageNames(
-    stages="stages",
-    downsample="downsample",
-    blocks="blocks",
-    depthwise="conv_dw",
-    block_norm="norm",
-    mlp_in="mlp.fc1",
-    mlp_out="mlp.fc2",
-    layer_scale="gamma",
-)
+# Our names for the norm and the dense layers of a block, and each library's.
+_TRANSFORMERS_BLOCK = {"norm": "layernorm", "mlp_in": "pwconv1", "mlp_out": "pwconv2"}
+_TIMM_BLOCK = {"norm": "norm", "mlp_in": "mlp.fc1", "mlp_out": "mlp.fc2"}
 
 # The first stage's width and the third stage's depth.
 _TIMM_SIZES = {"tiny": (96, 9), "small": (96, 27), "base": (128, 27), "large": (192, 27), "xlarge": (256, 27)}
@@ -79,6 +29,11 @@ _TIMM_FIXED: Config = {
 }
 
 
+def _downsampling(stage: int, theirs: str) -> Entries:
+    """The norm and the strided convolution that open a stage. The first stage has neither."""
+    return norm(f"stage_{stage}_norm", f"{theirs}.0") | conv2d(f"stage_{stage}_downsample", f"{theirs}.1")
+
+
 def _from_transformers(config: Config, folder: Path) -> Blueprint:
     labels = _configs.transformers_labels(config)
     module = ConvNeXt(
@@ -95,8 +50,14 @@ def _from_transformers(config: Config, folder: Path) -> Blueprint:
         **norm("stem_norm", "convnext.embeddings.layernorm"),
         **norm("final_norm", "convnext.layernorm"),
         **dense("head", "classifier"),
-        **_TRANSFORMERS_STAGES.entries(module.depths),
     }
+    for stage, depth in enumerate(module.depths):
+        entries |= _downsampling(stage, f"convnext.encoder.stages.{stage}.downsampling_layer")
+        for index in range(depth):
+            ours, theirs = f"stage_{stage}_block_{index}", f"convnext.encoder.stages.{stage}.layers.{index}"
+            entries |= conv2d(f"{ours}/depthwise", f"{theirs}.dwconv")
+            entries |= block(ours, theirs, _TRANSFORMERS_BLOCK)
+            entries[f"{ours}/layer_scale"] = Entry((f"{theirs}.layer_scale_parameter",))
     preprocessing = _image_processors.read(folder, config, usual_class="ConvNext")
     return Blueprint(module, (TensorMap(entries),), preprocessing, labels)
 
@@ -125,8 +86,14 @@ def _from_timm(config: Config) -> Blueprint | None:
         **norm("stem_norm", "stem.1"),
         **norm("final_norm", "head.norm"),
         **dense("head", "head.fc"),
-        **_TIMM_STAGES.entries(module.depths),
     }
+    for stage, depth in enumerate(module.depths):
+        entries |= _downsampling(stage, f"stages.{stage}.downsample")
+        for index in range(depth):
+            ours, theirs = f"stage_{stage}_block_{index}", f"stages.{stage}.blocks.{index}"
+            entries |= conv2d(f"{ours}/depthwise", f"{theirs}.conv_dw")
+            entries |= block(ours, theirs, _TIMM_BLOCK)
+            entries[f"{ours}/layer_scale"] = Entry((f"{theirs}.gamma",))
     return _timm.blueprint(config, module, entries)
 
 

@@ -2,68 +2,32 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from _dp_nn.tensor_map import Entries, Entry, TensorMap, conv2d, dense, norm
+from _dp_nn.tensor_map import Entries, Entry, TensorMap, block, conv2d, dense, norm
 from tta_jax.models import _configs, _image_processors, _timm
 from tta_jax.models._architecture import Architecture, Blueprint, Config
 from tta_jax.models._architectures.vit import ViT
 from tta_jax.models._preprocessing import pair
 
-
-class _BlockNames(NamedTuple):
-    """What a checkpoint calls the list of blocks, and each layer of a block."""
-
-    blocks: str
-    attention_norm: str
-    qkv: tuple[str, ...]
-    attention_out: str
-    mlp_norm: str
-    mlp_in: str
-    mlp_out: str
-
-    def entries(self, depth: int) -> Entries:
-        entries: Entries = {}
-        for index in range(depth):
-            ours, theirs = f"block_{index}", f"{self.blocks}.{index}"
-            entries |= {
-                **norm(f"{ours}/attention_norm", f"{theirs}.{self.attention_norm}"),
-                **dense(f"{ours}/qkv", *(f"{theirs}.{name}" for name in self.qkv)),
-                **dense(f"{ours}/attention_out", f"{theirs}.{self.attention_out}"),
-                **norm(f"{ours}/mlp_norm", f"{theirs}.{self.mlp_norm}"),
-                **dense(f"{ours}/mlp_in", f"{theirs}.{self.mlp_in}"),
-                **dense(f"{ours}/mlp_out", f"{theirs}.{self.mlp_out}"),
-            }
-        return entries
-
-
-# What `save_pretrained` writes by default.
-_SAVED_BLOCKS = _BlockNames(
-    blocks="vit.encoder.layer",
-    attention_norm="layernorm_before",
-    qkv=("attention.attention.query", "attention.attention.key", "attention.attention.value"),
-    attention_out="attention.output.dense",
-    mlp_norm="layernorm_after",
-    mlp_in="intermediate.dense",
-    mlp_out="output.dense",
-)
+# Our names for the layers of a block, and those that `save_pretrained` writes by default.
+_SAVED_QKV = ("attention.attention.query", "attention.attention.key", "attention.attention.value")
+_SAVED_BLOCK = {
+    "attention_norm": "layernorm_before",
+    "attention_out": "attention.output.dense",
+    "mlp_norm": "layernorm_after",
+    "mlp_in": "intermediate.dense",
+    "mlp_out": "output.dense",
+}
 # The names of transformers 5's modules, and so of a `state_dict`.
-_MODULE_BLOCKS = _SAVED_BLOCKS._replace(
-    blocks="vit.layers",
-    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
-    attention_out="attention.o_proj",
-    mlp_in="mlp.fc1",
-    mlp_out="mlp.fc2",
-)
-_TIMM_BLOCKS = _BlockNames(
-    blocks="blocks",
-    attention_norm="norm1",
-    qkv=("attn.qkv",),
-    attention_out="attn.proj",
-    mlp_norm="norm2",
-    mlp_in="mlp.fc1",
-    mlp_out="mlp.fc2",
-)
+_MODULE_QKV = ("attention.q_proj", "attention.k_proj", "attention.v_proj")
+_MODULE_BLOCK = dict(_SAVED_BLOCK, attention_out="attention.o_proj", mlp_in="mlp.fc1", mlp_out="mlp.fc2")
+_TIMM_BLOCK = {
+    "attention_norm": "norm1",
+    "attention_out": "attn.proj",
+    "mlp_norm": "norm2",
+    "mlp_in": "mlp.fc1",
+    "mlp_out": "mlp.fc2",
+}
 
 # Width, depth and heads.
 _TIMM_SIZES = {"tiny": (192, 12, 3), "small": (384, 12, 6), "base": (768, 12, 12), "large": (1024, 24, 16)}
@@ -78,6 +42,15 @@ _TIMM_FIXED: Config = {
     "pos_embed": ("learn",),
     "reg_tokens": (0,),
 }
+
+
+def _blocks(depth: int, prefix: str, names: dict[str, str], qkv: tuple[str, ...]) -> Entries:
+    entries: Entries = {}
+    for index in range(depth):
+        ours, theirs = f"block_{index}", f"{prefix}.{index}"
+        entries |= block(ours, theirs, names)
+        entries |= dense(f"{ours}/qkv", *(f"{theirs}.{name}" for name in qkv))
+    return entries
 
 
 def _from_transformers(config: Config, folder: Path) -> Blueprint:
@@ -100,10 +73,11 @@ def _from_transformers(config: Config, folder: Path) -> Blueprint:
         **norm("final_norm", "vit.layernorm"),
         **dense("head", "classifier"),
     }
-    tensor_maps = tuple(
-        TensorMap(entries | names.entries(module.depth), unused=("vit.pooler.",))
-        for names in (_SAVED_BLOCKS, _MODULE_BLOCKS)
+    namings = (
+        _blocks(module.depth, "vit.encoder.layer", _SAVED_BLOCK, _SAVED_QKV),
+        _blocks(module.depth, "vit.layers", _MODULE_BLOCK, _MODULE_QKV),
     )
+    tensor_maps = tuple(TensorMap(entries | blocks, unused=("vit.pooler.",)) for blocks in namings)
     shape = pair(config["image_size"])
     preprocessing = _image_processors.read(folder, config, usual_class="ViT", shape=shape)
     return Blueprint(module, tensor_maps, preprocessing, labels)
@@ -133,7 +107,7 @@ def _from_timm(config: Config) -> Blueprint | None:
         **conv2d("patches", "patch_embed.proj"),
         **norm("final_norm", "norm"),
         **dense("head", "head"),
-        **_TIMM_BLOCKS.entries(module.depth),
+        **_blocks(module.depth, "blocks", _TIMM_BLOCK, qkv=("attn.qkv",)),
     }
     return _timm.blueprint(config, module, entries)
 

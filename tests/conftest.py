@@ -9,6 +9,8 @@ from pathlib import Path
 import jax
 import pytest
 from jax._src import compiler
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 # Commands, here and in child processes, keep out of the user's compilation cache.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
@@ -48,6 +50,21 @@ def pytest_runtest_protocol(item):
             patch.setattr(compiler, "get_compile_options", quick)
             patch.setenv("XLA_FLAGS", " ".join(f"--{name}={value}".lower() for name, value in QUICK.items()))
         return (yield)
+
+
+@pytest.fixture(scope="session")
+def leak():
+    """The identity, except that under `vmap` one lane's NaN spoils all lanes, as in some of XLA's kernels."""
+    primitive = Primitive("leak")
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lambda _, x: [x])
+
+    def batched(operands, axes):
+        return primitive.bind(operands[0] + 0 * operands[0].sum(axes[0], keepdims=True)), axes[0]
+
+    batching.primitive_batchers[primitive] = batched
+    return primitive.bind
 
 
 @pytest.fixture

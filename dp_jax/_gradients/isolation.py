@@ -9,14 +9,15 @@ Every pass runs the same compiled loop body, and an example never leaves its lan
 same, bit for bit, in whichever pass it counts. That matters because rounding can flip a threshold.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from dp_jax._gradients import clipping, microbatches, nan_watch
+from dp_jax._gradients.tracing import TracedFunction
 from dp_jax._sharding import mesh_axes
 
 PyTree = Any
@@ -71,24 +72,21 @@ def _add_microbatch(
     if not size:
         return total, jax.vmap(per_example)(examples)[1]
     try:
-        program, shapes = jax.make_jaxpr(jax.vmap(nan_watch.watched(per_example)), return_shape=True)(
-            examples
-        )
+        traced = TracedFunction.of(per_example, jax.tree.map(lambda x: x[0], examples))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
         contributions, aux = _one_at_a_time(per_example, examples, size)
         return add(total, contributions, keep), aux
-    (_, aux_shapes), _ = shapes
-
-    def run(constants: list[Any], examples: PyTree, group: jax.Array) -> PyTree:
-        inputs = jax.tree.leaves(only(group, examples))
-        outputs = core.jaxpr_as_fun(program.replace(consts=constants))(*inputs)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    empty_aux = jax.tree.map(
+        lambda x: jnp.broadcast_to(jnp.zeros_like(x), (size, *x.shape)), traced.shapes[1]
+    )
 
     @jax.custom_jvp
     def settle(constants: list[Any], total: PyTree, examples: PyTree, keep: Any, wanted: Any) -> PyTree:
-        def one_pass(retry: _RetryState) -> _RetryState:
+        watched = jax.vmap(nan_watch.watched(traced.with_constants(constants)))
+
+        def one_pass(examples: PyTree, retry: _RetryState) -> _RetryState:
             group = retry.pending & (jnp.arange(size) < jnp.argmax(retry.pending) + retry.width)
-            (contributions, aux), saw_nan = run(constants, examples, group)
+            (contributions, aux), saw_nan = watched(only(group, examples))
             finite = jnp.isfinite(clipping.squared_norms(contributions)).all() & ~saw_nan.any()
             settled = finite | (group.sum() == 1)
             return _RetryState(
@@ -99,24 +97,24 @@ def _add_microbatch(
                 width=jnp.where(settled, jnp.minimum(2 * retry.width, size), (retry.width + 1) // 2),
             )
 
-        start = _RetryState(total, jax.tree.map(jnp.zeros_like, aux_shapes), wanted, jnp.int32(size))
+        start = _RetryState(total, empty_aux, wanted, jnp.int32(size))
         start = mesh_axes.local_copy(start, (constants, total, examples, keep))
-        end = _repeat_while_pending(one_pass, start, (constants, examples))
+        end = _repeat_while_pending(one_pass, examples, start, constants)
         return end.total, end.aux
 
     @settle.defjvp
     def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
-        """A `while_loop` has no reverse-mode derivative, so the derivative is that of a single pass."""
+        """A `while_loop` has no reverse-mode derivative, so the derivative is that of one unwatched pass."""
 
         def single_pass(
             constants: list[Any], total: PyTree, examples: PyTree, keep: Any, wanted: Any
         ) -> PyTree:
-            (contributions, aux), _ = run(constants, examples, wanted)
+            contributions, aux = jax.vmap(traced.with_constants(constants))(only(wanted, examples))
             return add(total, contributions, keep), aux
 
         return settle(*primals), jax.jvp(single_pass, primals, tangents)[1]
 
-    return settle(list(program.consts), total, examples, keep, wanted)
+    return settle(traced.constants, total, examples, keep, wanted)
 
 
 def only(group: jax.Array, examples: PyTree) -> PyTree:
@@ -131,13 +129,54 @@ def _select_rows(chosen: jax.Array, rows: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def _repeat_while_pending(
-    one_pass: Callable[[_RetryState], _RetryState], retry: _RetryState, other_inputs: PyTree
+    one_pass: Callable[[PyTree, _RetryState], _RetryState],
+    examples: PyTree,
+    retry: _RetryState,
+    constants: PyTree,
 ) -> _RetryState:
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((retry, other_inputs))):
-        return jax.lax.while_loop(lambda retry: retry.pending.any(), one_pass, retry)
+    def compiled_loop(examples: PyTree) -> _RetryState:
+        return jax.lax.while_loop(
+            lambda retry: retry.pending.any(), functools.partial(one_pass, examples), retry
+        )
+
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((examples, retry, constants))):
+        return _call_unbatched(compiled_loop, examples)
     while retry.pending.any():  # outside `jit`, `while_loop` would compile again at every call
-        retry = one_pass(retry)
+        retry = one_pass(examples, retry)
     return retry
+
+
+def _call_unbatched(fn: Callable[[PyTree], PyTree], examples: PyTree) -> PyTree:
+    """`fn(examples)`, except that a caller's `vmap` over several batches of examples takes them in turn.
+
+    Side by side, one batch's NaN could spoil another's retries. A `vmap` over anything else, such as the
+    parameters of a sweep, stays parallel, since all its lanes hold the same examples.
+    """
+    traced = TracedFunction.of(fn, examples)
+
+    @jax.custom_batching.custom_vmap
+    def call(constants: list[Any], examples: PyTree) -> PyTree:
+        return traced.with_constants(constants)(examples)
+
+    @call.def_vmap
+    def batched_call(size: int, batched: list[Any], constants: list[Any], examples: PyTree) -> Any:
+        def lane(index: jax.Array) -> PyTree:
+            return call(
+                *jax.tree.map(lambda x, mapped: x[index] if mapped else x, [constants, examples], batched)
+            )
+
+        def side_by_side(examples: PyTree) -> PyTree:
+            return jax.vmap(call.fun, ([0 if mapped else None for mapped in batched[0]], None))(
+                constants, examples
+            )
+
+        if any(jax.tree.leaves(batched[1])):
+            results = jax.lax.map(lane, jnp.arange(size))
+        else:
+            results = _call_unbatched(side_by_side, examples)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(traced.constants, examples)
 
 
 def _one_at_a_time(per_example: PerExample, examples: PyTree, size: int) -> PyTree:

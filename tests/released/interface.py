@@ -115,7 +115,8 @@ def flags():
     def described(option):
         names = "|".join(option.opts) if option.param_type_name == "option" else "ARGUMENT"
         values = 0 if getattr(option, "is_flag", False) else option.nargs
-        return f"{names} takes {values}{', repeated' if option.multiple else ''}{', required' if option.required else ''}"
+        marks = {", repeated": option.multiple, ", required": option.required}
+        return f"{names} takes {values}" + "".join(mark for mark, applies in marks.items() if applies)
 
     return {
         f"{program} {name}": [described(option) for option in command.params]

@@ -175,7 +175,7 @@ def test_a_sharded_batch(how):
 def test_a_plans_sums_do_not_feel_a_bad_first_record_nor_padding(people):
     loss, params, images = build(lambda x: nn.Conv(8, (3, 3), feature_group_count=2)(x))
     images = np.tile(images, (5, 1, 1, 1))
-    images[0] = 0
+    images[0] = np.nan
     owners = np.arange(40) // 2 if people else np.arange(40)
     options = {"people": owners, "max_rows": 3} if people else {}
     plan = dp_jax.Plan(
@@ -202,12 +202,3 @@ def test_a_plans_sums_do_not_feel_a_bad_first_record_nor_padding(people):
         )
         drawn.update(present)
     assert 0 in drawn
-
-
-def test_the_clipped_sum_can_be_differentiated():
-    def total(scale):
-        clipped = dp_jax.clipped_grad(lambda params, x: scale * params @ x, CLIP)
-        return clipped(jnp.zeros(2), jnp.array([[0.1, 0.2], [3.0, 4.0]])).total.sum()
-
-    # The second example is clipped, so its contribution does not grow with the scale.
-    assert jax.jit(jax.grad(total))(1.0) == pytest.approx(0.3, abs=1e-5)

@@ -81,8 +81,9 @@ def test_a_head_does_not_memorise_a_small_releases_flipped_labels(label_epsilon)
         labels = noise.draw(["a", "b"] * (rows // 2), insecure_seed=seed + 1)
         return Release(sample=sample, privacy=None, model_id="", labels=labels, _label_noise=noise)
 
+    unseen = release(1000, 9)
     for seed in (0, 2, 4):
-        predicted = nvdp_jax.fit(release(100, seed)).predict(release(1000, 9))
+        predicted = nvdp_jax.fit(release(100, seed)).predict(unseen)
         assert np.mean(np.array(predicted) == ["a", "b"] * 500) > 0.9
 
 

@@ -186,7 +186,7 @@ def test_options_that_would_leave_something_unprotected_are_refused(options, cau
     "options",
     [
         {"release_epsilon": 8, "fine_tune": True},
-        {"release_epsilon": 8, "train_epsilon": 8, "classes": ["bad", "fine"]},
+        {"release_epsilon": 16, "train_epsilon": 8, "classes": ["bad", "fine"]},
     ],
 )
 def test_eight_devices_train_as_one_does(on_every_device, monkeypatch, options):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from _dp_io import files, formats, messages
 
@@ -12,11 +12,10 @@ FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Link:
+class Link(NamedTuple):
     """One run in a chain of adaptations, each of which started from the model of the one before."""
 
-    run_id: str | None = None
+    run_id: str | None
     noise_multiplier: float
     new_records: bool  # it used no record that an earlier run had used
 
@@ -54,7 +53,7 @@ class PrivacyRecord:
         """The record as it is stored. `training`, `run_id` and `chain` are left out if they are empty."""
         stored = {"format_version": FORMAT_VERSION, "private": self.private, **dataclasses.asdict(self)}
         stored["training"] = None if self.training is None else self.training.to_dict()
-        stored["chain"] = list(stored["chain"])
+        stored["chain"] = [link._asdict() for link in self.chain]
         for name in ("training", "run_id", "chain"):
             if not stored[name]:
                 del stored[name]
@@ -67,7 +66,10 @@ class PrivacyRecord:
         formats.check_version(stored.get("format_version"), FORMAT_VERSION, source=name)
         with formats.parsing(name):
             epsilon = stored["epsilon"] if stored["private"] else math.inf  # JSON stores infinity as null
-            record = formats.decode({**stored, "epsilon": epsilon, "training": None}, cls, source=name)
+            links = map(dict, stored.get("chain", ()))
+            chain = [(link.get("run_id"), link["noise_multiplier"], link["new_records"]) for link in links]
+            fields = {**stored, "epsilon": epsilon, "training": None, "chain": chain}
+            record = formats.decode(fields, cls, source=name)
             if not (record.epsilon >= 0 and 0 <= record.delta < 1):
                 raise ValueError(f"epsilon {record.epsilon} with delta {record.delta} is no guarantee")
             return dataclasses.replace(record, training=cls.of_training(stored, source=source))

@@ -9,7 +9,7 @@ from ._model.release_file import Release
 from ._networks.denoising_attention import DenoisingAttention
 from ._networks.nvib import NVIB, kl_dirichlet, kl_gaussian
 from ._privacy.box import Bounds, calibrate_bounds, clip_posterior, published_bounds
-from ._privacy.mechanisms import PrivacyRecord
+from ._privacy.mechanisms import Link, PrivacyRecord
 from ._privacy.posteriors import Posterior, Sample
 from ._privacy.releasing import certified_epsilon, release, sample
 from ._privacy.spherical_cap import Cap
@@ -24,6 +24,7 @@ __all__ = [
     "DenoisingAttention",
     "Empirical",
     "Evaluation",
+    "Link",
     "Model",
     "Posterior",
     "PrivacyRecord",

@@ -39,7 +39,7 @@ sys.addaudithook(lambda event, arguments: listeners and listeners[0](event, argu
 
 @pytest.fixture(autouse=True)
 def _inputs(_workplace, monkeypatch):
-    monkeypatch.setattr(nvdp_jax._fitting, "_STEPS", 2)
+    monkeypatch.setattr("nvdp_jax._training.receiver_head._STEPS", 2)
     shutil.copytree(TESTS / "tta_jax" / "golden" / "hf_vit", "hf_vit")
     Path("photos").mkdir()
     for photo in (TESTS / "tta_jax" / "golden").glob("*.png"):

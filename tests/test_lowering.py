@@ -1,6 +1,6 @@
 """Every training step lowers for CUDA and TPU over eight devices, and classifiers keep their precision."""
 
-import functools
+import importlib
 import re
 from pathlib import Path
 
@@ -89,25 +89,28 @@ class Reached(Exception):
 @pytest.mark.parametrize(
     ("step", "static", "options"),
     [
-        ("_optimise._step", 2, {"release_epsilon": 8, "mechanism": "nvib"}),
+        ("frozen_encoder._step", 1, {"release_epsilon": 8, "mechanism": "nvib"}),
         (
-            "_private_optimise._step",
-            3,
+            "dp_sgd._step",
+            2,
             {"release_epsilon": 8, "train_epsilon": 8, "classes": ["0", "1"], "epochs": 1},
         ),
-        ("_tuning._gradient", 2, {"mechanism": "paper", "mean_norm": 3, "alpha_max": 1}),
-        ("_tuning._states_and_pull", 2, {"release_epsilon": 8, "fine_tune": True}),
+        ("fine_tuning._gradient", 2, {"mechanism": "paper", "mean_norm": 3, "alpha_max": 1}),
+        ("fine_tuning._states_and_vjp", 2, {"release_epsilon": 8, "fine_tune": True}),
     ],
 )
 def test_each_nvdp_step_lowers(monkeypatch, on_every_device, step, static, options):
     module, name = step.split(".")
-    real = getattr(getattr(nvdp_jax, module), name)
+    real = getattr(importlib.import_module(f"nvdp_jax._training.{module}"), name)
 
-    def intercept(*arguments):
-        assert lowered(functools.partial(real, *arguments[:static]), *arguments[static:]).nr_devices == 8
+    def intercept(*arguments, **keywords):
+        def step(traced, keywords):
+            return real(*arguments[:static], *traced, **keywords)
+
+        assert lowered(step, arguments[static:], keywords).nr_devices == 8
         raise Reached
 
-    monkeypatch.setattr(f"nvdp_jax.{step}", intercept)
+    monkeypatch.setattr(f"nvdp_jax._training.{step}", intercept)
     with on_every_device(), pytest.raises(Reached):
         nvdp_jax.train(
             [{"text": "good", "label": n % 2} for n in range(16)],

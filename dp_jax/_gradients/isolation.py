@@ -153,6 +153,8 @@ def _call_unbatched(fn: Callable[[PyTree], PyTree], examples: PyTree) -> PyTree:
     parameters of a sweep, stays parallel, since all its lanes hold the same examples.
     """
     traced = TracedFunction.of(fn, examples)
+    if any(type(effect).__name__ == "ErrorEffect" for effect in traced.program.effects):
+        return fn(examples)  # `checkify` cannot see into a custom rule, and refuses a batched loop anyway
 
     @jax.custom_batching.custom_vmap
     def call(constants: list[Any], examples: PyTree) -> PyTree:

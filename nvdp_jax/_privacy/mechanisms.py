@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from _dp_io import checks
-from _dp_io.privacy_record import PrivacyRecord
+from _dp_io.privacy_record import Link as Link  # `__init__.pyi` can export only what this package holds
+from _dp_io.privacy_record import PrivacyRecord as PrivacyRecord
 from accounting._shared import costs
 from nvdp_jax._privacy import box, spherical_cap
 from nvdp_jax._privacy.limits import Limits, Sampler

@@ -133,7 +133,7 @@ def test_a_source_is_read_row_by_row_and_each_row_gets_a_key():
     batch = next(plan.batches(Source()))
     clipped, bits = plan.clipped_grad(loss, has_aux=True, with_key=True)(PARAMS, batch)
     assert np.flatnonzero(clipped.total).tolist() == sorted(batch.data["row"][batch.mask])
-    assert len(set(bits.tolist())) == len(batch.mask)
+    assert len(set(bits[batch.mask].tolist())) == batch.mask.sum() > 5
 
 
 def test_parts_of_a_batch_add_up_to_the_same_update():

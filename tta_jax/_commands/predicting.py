@@ -9,7 +9,7 @@ import numpy as np
 
 from _dp_io import files
 from _dp_nn.local_devices import LocalDevices
-from tta_jax._core import objectives
+from tta_jax._core import class_scores
 from tta_jax._images import batching, discovery
 from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier, load_classifier
@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 def from_logits(
     paths: Sequence[Path], readable: np.ndarray, logits: jax.Array, labels: Sequence[str], folder: Path
 ) -> Iterator[Prediction]:
-    probabilities = np.asarray(objectives.probabilities(logits))
+    probabilities = np.asarray(class_scores.probabilities(logits))
     for path, was_read, row in zip(paths, readable, probabilities, strict=False):  # padding has no path
         name, best = path.relative_to(folder).as_posix(), int(row.argmax())
         if was_read:

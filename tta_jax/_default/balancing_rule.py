@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from dp_jax._shared import clip_and_sum, local_copy
-from tta_jax._core import objectives, parameters
+from tta_jax._core import class_scores, parameters
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import PerExampleModel
@@ -76,7 +76,7 @@ class BalancingRule(PerExampleRule):
             return losses.entropy(logits / _TEMPERATURE), logits
 
         gradient, logits = jax.grad(loss, has_aux=True)(local_copy(state.adapted, example))
-        full = objectives.class_logits(logits)
+        full = class_scores.class_logits(logits)
         if len(full) != self.classes:
             raise ValueError(f"classes={self.classes}, but the model has {len(full)}")
         excess, evidence = class_offsets.statistics(balance, full - balance.applied)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from dp_jax._shared import checked_mask, isolated_sum, weighted_sum
-from tta_jax._core import objectives, parameters
+from tta_jax._core import class_scores, parameters
 from tta_jax._core.parameters import Adapted, Selector
 from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 
@@ -47,7 +47,7 @@ def _mean_gradient(
     model, mask = PerExampleModel(apply_fn, params), checked_mask(batch, None)
 
     def loss(point: Adapted, example: PyTree) -> jax.Array:
-        log_p = jax.nn.log_softmax(objectives.class_logits(model.logits(point, example)))
+        log_p = jax.nn.log_softmax(class_scores.class_logits(model.logits(point, example)))
         return -log_p[jnp.argmax(log_p)]
 
     def add(total: Adapted, grads: Adapted, keep: jax.Array) -> Adapted:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from tta_jax._core.objectives import class_logits, log_classes
+from tta_jax._core.class_scores import class_logits, log_classes
 
 
 def entropy(logits: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from tta_jax._core import objectives
+from tta_jax._core import class_scores
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._methods import tile_shuffle
@@ -68,7 +68,7 @@ class FullMethod(Method):
 
     def score(self, logits: jax.Array, shuffled_logits: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """One example's weighted loss, and whether it passes the filters that look at it alone."""
-        loss, log_classes = self.loss(logits), objectives.log_classes(logits)
+        loss, log_classes = self.loss(logits), class_scores.log_classes(logits)
         if getattr(loss, "shape", None) != () or not jnp.issubdtype(loss.dtype, jnp.floating):
             raise ValueError(f"a method's loss must return one float scalar, got {loss!r}")
         keep = loss < (jnp.inf if self.margin is None else self.margin * log_classes)

@@ -14,7 +14,7 @@ import optax
 
 import dp_jax
 from dp_jax._shared import clip_and_sum, isolated_sum, local_copy, squared_norms, weighted_sum
-from tta_jax._core import objectives
+from tta_jax._core import class_scores
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import PerExampleModel
@@ -124,7 +124,7 @@ def _mean(rows: PyTree, keep: jax.Array) -> PyTree:
 
 def _unlike_the_average(logits: jax.Array, keep: jax.Array, average: Average) -> tuple[jax.Array, Average]:
     """EATA's second filter, which drops predictions that resemble those already learned from."""
-    p = objectives.probabilities(logits)
+    p = class_scores.probabilities(logits)
     if p.shape[1] > _MAX_CLASSES:
         raise ValueError(f"eata without privacy supports up to {_MAX_CLASSES} classes, got {p.shape[1]}")
     cosine = optax.cosine_similarity(p, average.value[None, : p.shape[1]], epsilon=1e-12)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from tta_jax._core.objectives import probabilities
+from tta_jax._core.class_scores import probabilities
 
 
 def confidence_drop(logits: jax.Array, shuffled_logits: jax.Array) -> jax.Array:

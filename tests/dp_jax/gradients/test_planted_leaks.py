@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import dp_jax
 
@@ -33,7 +34,8 @@ def test_a_nan_is_noticed_even_if_the_model_hides_it(leak, place):
     def loss(weights, x):
         return weights @ PLACES[place](lambda x: jnp.nan_to_num(leak(x)), x)
 
-    found = jax.jit(dp_jax.clipped_grad(loss, CLIP))(WEIGHTS, BATCH[0]).total
+    # Ghost clipping would inline the call to `jit` first.
+    found = jax.jit(dp_jax.clipped_grad(loss, CLIP, ghost_clipping=False))(WEIGHTS, BATCH[0]).total
     np.testing.assert_allclose(found, by_hand(BATCH[0]), atol=1e-5)
 
 
@@ -51,6 +53,16 @@ def test_batches_under_a_callers_vmap_are_kept_apart_too(leak):
     scales = np.float32([1, 0.1])
     found = jax.jit(jax.vmap(jax.vmap(total, (0, None)), (None, 0)))(scales, BATCH)
     np.testing.assert_allclose(found, by_hand(scales[:, None, None] * BATCH[:, None]), atol=1e-5)
+
+
+def test_a_check_in_the_loss_reaches_checkify():
+    def loss(weights, x):
+        checkify.check(x[0] < 9, "too bright")
+        return weights @ x
+
+    checked = jax.jit(checkify.checkify(dp_jax.clipped_grad(loss, CLIP)))
+    assert checked(WEIGHTS, BATCH[1])[0].get() is None
+    assert "too bright" in checked(WEIGHTS, 100 * BATCH[1])[0].get()
 
 
 def test_an_example_draws_from_its_own_rbg_key():

@@ -14,7 +14,7 @@ PROGRAM = """
 import jax, numpy as np
 from jax._src import xla_bridge
 xla_bridge.register_backend_factory("accelerator", xla_bridge.make_cpu_client)
-from dp_jax._keys import fresh_key
+from dp_jax._random.fresh_keys import fresh_key
 draw = jax.jit(fresh_key)
 print(jax.devices()[0].client is xla_bridge.backends()["accelerator"], not np.array_equal(draw(), draw()))
 """

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from _dp_io import checks
 from accounting._epsilon import gaussian_curve, gaussian_sums, numerical_bounds
@@ -27,10 +26,8 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
         delta: The probability allowed beyond the epsilon bound.
         adjacency: As in `epsilon`. It applies to every mechanism.
     """
-    delta, shift = (
-        checks.probability("delta", delta),
-        gaussian_sums.sensitivity(adjacency, 1, independent=False),
-    )
+    delta = checks.probability("delta", delta)
+    shift = gaussian_sums.sensitivity(adjacency, 1, independent=False)
     events = list(mechanisms)
     if not events or not all(isinstance(event, Event) for event in events):
         raise ValueError(f"give one or more of GaussianSums, PoissonSteps and PureReleases, got {events!r}")
@@ -55,9 +52,11 @@ def composed_epsilon(mechanisms: Iterable[Event], *, delta: float, adjacency: st
         PoissonSteps(noise_multiplier=min(noise, _NOISE_RANGE[1]), sampling_rate=rate, steps=count)
         for noise, rate, count in runs
     ]
-    query: dict[str, Any] = {"delta": delta, "replace": adjacency == "replace_one"}
-    best = min(best, numerical_bounds.by_loss_distribution([*steps, *pure], **query))
-    return min(best, numerical_bounds.by_renyi(steps, **query) + added) if sampled else best
+    replace = adjacency == "replace_one"
+    best = min(best, numerical_bounds.by_loss_distribution([*steps, *pure], delta=delta, replace=replace))
+    if sampled:
+        best = min(best, numerical_bounds.by_renyi(steps, delta=delta, replace=replace) + added)
+    return best
 
 
 def _mu(event: GaussianSums | PoissonSteps) -> float:

@@ -15,12 +15,9 @@ class GaussianSums:
     independent: bool = False
 
     def __post_init__(self) -> None:
-        gaussian_sums.sensitivity("replace_one", self.uses, self.independent)
-        checks.store(
-            self,
-            noise_multiplier=checks.non_negative("noise_multiplier", self.noise_multiplier),
-            uses=int(self.uses),
-        )
+        gaussian_sums.sensitivity("replace_one", self.uses, self.independent)  # checks these two fields
+        noise = checks.non_negative("noise_multiplier", self.noise_multiplier)
+        checks.store(self, noise_multiplier=noise, uses=int(self.uses))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

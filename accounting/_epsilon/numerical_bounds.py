@@ -15,7 +15,7 @@ from scipy import special
 from _dp_io import extras
 from accounting._epsilon.events import PoissonSteps, PureReleases
 
-Sampled = PoissonSteps | PureReleases
+_Event = PoissonSteps | PureReleases
 
 # Each step's curve and each Fourier transform is good to about 1e-16 of delta, and composing adds the errors.
 _ROUNDING_PER_STEP = 2e-15
@@ -40,7 +40,7 @@ class _LossSize(NamedTuple):
     steps: int
 
 
-def _loss_size(event: Sampled, replace: bool) -> _LossSize:
+def _loss_size(event: _Event, replace: bool) -> _LossSize:
     if isinstance(event, PureReleases):
         mean = event.uses * math.tanh(event.epsilon / 2)
         return _LossSize(0.0, 2 * event.epsilon * min(event.uses, mean + 10 * math.sqrt(event.uses)), 0)
@@ -55,7 +55,7 @@ def _loss_size(event: Sampled, replace: bool) -> _LossSize:
 
 
 @functools.lru_cache(maxsize=4)
-def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, float] | None:
+def _distribution(events: tuple[_Event, ...], replace: bool) -> tuple[Any, float] | None:
     """The composed privacy loss distribution and an epsilon past its end, or None if it is out of range."""
     library, sizes = _library(), [_loss_size(event, replace) for event in events]
     reach = max(size.reach for size in sizes)
@@ -71,7 +71,7 @@ def _distribution(events: tuple[Sampled, ...], replace: bool) -> tuple[Any, floa
         return None
     make, relation = library.pld.privacy_loss_distribution, library.NeighboringRelation
 
-    def composed(event: Sampled) -> Any:
+    def composed(event: _Event) -> Any:
         if isinstance(event, PureReleases):
             return make.PrivacyLossDistribution.create_from_rounded_probability(
                 *_responses(event, cell), cell
@@ -104,7 +104,7 @@ def _responses(event: PureReleases, cell: float) -> tuple[dict[int, float], floa
     return masses, float(beyond[-1])
 
 
-def by_loss_distribution(events: Sequence[Sampled], *, delta: float, replace: bool) -> float:
+def by_loss_distribution(events: Sequence[_Event], *, delta: float, replace: bool) -> float:
     """The tight bound (arXiv 2207.04380); infinite for a delta that rounding could hide.
 
     Neither the grid nor the bisection's starting interval depends on delta, so a greater delta can never

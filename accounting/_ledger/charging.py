@@ -74,29 +74,18 @@ class LedgerOptions:
         self.require_guarantee(price is not None)
         if self.ledger is None or price is None:
             return Admission([id_ is not None for id_ in records])
-        claim = Claim(
-            self,
-            path=Path(self.ledger),
-            command=command,
-            unit=unit,
-            price=price,
-            id_column=None if id_column is None else record_ids.canonical_column(id_column),
-        )
+        column = None if id_column is None else record_ids.canonical_column(id_column)
+        claim = Claim(self, path=Path(self.ledger), command=command, unit=unit, price=price, id_column=column)
         admitted = set(claim.check([id_ for id_ in records if id_ is not None], files, delta=delta))
         return Admission([id_ in admitted for id_ in records], claim)
 
 
 @dataclasses.dataclass(frozen=True)
 class Admission:
-    """Which records a run may use. Call `charge` after the work, and before anything is written.
+    """Which records a run may use. Call `charge` after the work, and before anything is written."""
 
-    Attributes:
-        admitted: For each record, whether the run may use it. The others must not affect the output.
-        claim: What `charge` will spend; None without a ledger.
-    """
-
-    admitted: list[bool]
-    claim: "Claim | None" = None
+    admitted: list[bool]  # for each record; one that is not admitted must not affect the output
+    claim: "Claim | None" = None  # what `charge` will spend; None without a ledger
 
     def charge(self, record: PrivacyRecord) -> PrivacyRecord:
         """Charges the ledger, if there is one, and adds the run's id and the ledger's limit to `record`."""
@@ -183,10 +172,8 @@ class Claim:
                     f"the ledger changed while this run worked: {self._overspending(book, cohorts)}. "
                     "Nothing was written or charged; run again with --skip-spent"
                 )
-            size, price = sum(len(cohort.accounts) for cohort in cohorts), self.price
-            number = book.add_run(
-                store.Run(run_id, time, self.command, size, price.summed, price.once, self.id_column)
-            )
+            size = sum(len(cohort.accounts) for cohort in cohorts)
+            number = book.add_run(store.Run(run_id, time, self.command, size, self.price, self.id_column))
             for cohort in cohorts:
                 uses = cohort.history.uses | {number: cohort.uses}
                 book.set_history(cohort.accounts, store.History(uses, cohort.total_after_run))
@@ -246,10 +233,9 @@ class Claim:
         cohorts, costs = [], {count: self.price.cost(count) for _, count in alike}
         for (number, count), accounts in alike.items():
             history = book.history(number)
-            after = Cost(*history.spent).plus(costs[count])
-            cohorts.append(
-                _Cohort(accounts, history, count, after, after.fits(settings.budget, settings.delta))
-            )
+            after = history.spent.plus(costs[count])
+            affordable = after.fits(settings.budget, settings.delta)
+            cohorts.append(_Cohort(accounts, history, count, after, affordable))
         return cohorts
 
     def _overspending(self, book: store.Book, cohorts: Sequence[_Cohort]) -> str:

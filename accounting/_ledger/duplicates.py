@@ -2,17 +2,11 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from accounting._epsilon.costs import Cost, Price
+from accounting._epsilon.costs import Cost
 from accounting._ledger import store
 
-
-class FileComparison(NamedTuple):
-    """How a run's files compare with those that are already known."""
-
-    new: list[tuple[str, str]]  # (digest, id) pairs that the ledger lacks
-    copies: list[tuple[str, list[str]]]  # an id, and the other ids that have one of its files
+Copy = tuple[str, list[str]]  # an id, and the other ids that have one of its files
 
 
 def account(id_: str, aliases: Mapping[str, str]) -> str:
@@ -22,26 +16,22 @@ def account(id_: str, aliases: Mapping[str, str]) -> str:
     return id_
 
 
-def price(run: store.Run) -> Price:
-    return Price(Cost(*run.price), run.summed)
-
-
-def find(book: store.Book, files: Sequence[tuple[str, str]]) -> FileComparison:
-    """Compares (digest, id) pairs with those of the ledger and with each other."""
-    aliases, found = book.aliases(), FileComparison(new=[], copies=[])
+def find(book: store.Book, files: Sequence[tuple[str, str]]) -> tuple[list[tuple[str, str]], list[Copy]]:
+    """The (digest, id) pairs that the ledger lacks, and those that copy one of its files or each other."""
+    aliases, new, copies = book.aliases(), [], []
     owners = collections.defaultdict(list)
     for digest, id_ in book.files({digest for digest, _ in files}):
         owners[digest].append(id_)
     for digest, id_ in files:
         if id_ not in (known := owners[digest]):
             if known and account(id_, aliases) not in (account(other, aliases) for other in known):
-                found.copies.append((id_, list(known)))
+                copies.append((id_, list(known)))
             known.append(id_)
-            found.new.append((digest, id_))
-    return found
+            new.append((digest, id_))
+    return new, copies
 
 
-def join(book: store.Book, copies: Sequence[tuple[str, list[str]]]) -> None:
+def join(book: store.Book, copies: Sequence[Copy]) -> None:
     """Gives each id and the earlier owner of its file one budget, charged with all that both have spent."""
     aliases, runs = book.aliases(), book.runs()
     # A file with several owners cannot say which of them an id is. Files with one owner come first, since
@@ -71,7 +61,7 @@ def merge(
             uses.update(book.history(number).uses)
         spent = Cost()
         for run, count in uses.items():
-            spent = spent.plus(price(runs[run]).cost(count))
+            spent = spent.plus(runs[run].price.cost(count))
         book.set_history([target], store.History(uses, spent))
     aliases[source] = target
     book.add_alias(source, target)

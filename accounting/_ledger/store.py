@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from _dp_io import drafts, formats
+from accounting._epsilon.costs import Cost, Price
 
 FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"DPJX")
@@ -33,16 +34,6 @@ CREATE TABLE files (digest TEXT, id TEXT, PRIMARY KEY (digest, id)) WITHOUT ROWI
 CREATE TABLE checksum (sha256 TEXT);
 INSERT INTO checksum VALUES ('');
 """
-_CHECKSUM_ORDER = {
-    "settings": "1",
-    "runs": "1",
-    "histories": "1",
-    "records": "1",
-    "aliases": "1",
-    "files": "1, 2",
-}
-
-Figures = tuple[float, float, float]  # mu_squared, epsilon, delta
 
 
 class Settings(NamedTuple):
@@ -56,8 +47,7 @@ class Run(NamedTuple):
     time: str
     command: str
     records: int
-    summed: bool
-    price: Figures
+    price: Price
     id_column: str | None
 
 
@@ -65,7 +55,7 @@ class History(NamedTuple):
     """The runs that a record took part in, and its total. Records with the same runs share one row."""
 
     uses: dict[int, int]  # from a run's number to how many times that run used the record
-    spent: Figures
+    spent: Cost
 
 
 class Book:
@@ -89,18 +79,21 @@ class Book:
 
     def runs(self) -> dict[int, Run]:
         rows = self._execute("SELECT * FROM runs ORDER BY number")
-        return {row[0]: Run._make((*row[1:5], bool(row[5]), row[6:9], row[9])) for row in rows}
+        return {
+            number: Run(run_id, time, command, records, Price(Cost(*once), bool(summed)), id_column)
+            for number, run_id, time, command, records, summed, *once, id_column in rows
+        }
 
     def add_run(self, run: Run) -> int:
-        values = (*run[:5], *run.price, run.id_column)
+        values = (*run[:4], run.price.summed, *run.price.once, run.id_column)
         return self._insert("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *values)
 
     def history(self, number: int) -> History:
         """Number 0 is the history of a record that has spent nothing."""
         if not number:
-            return History({}, (0.0, 0.0, 0.0))
+            return History({}, Cost())
         row = self._execute("SELECT * FROM histories WHERE number = ?", (number,)).fetchone()
-        return History(dict(json.loads(row[1])), row[2:])
+        return History(dict(json.loads(row[1])), Cost(*row[2:]))
 
     def history_numbers(self, ids: Iterable[str]) -> dict[str, int]:
         """The number of each id's history, for those of `ids` that are in the ledger."""
@@ -111,14 +104,14 @@ class Book:
         number = self._insert("INSERT INTO histories VALUES (NULL, ?, ?, ?, ?)", uses, *history.spent)
         self._connection.executemany("REPLACE INTO records VALUES (?, ?)", ((id_, number) for id_ in ids))
 
-    def totals(self) -> Iterator[tuple[Figures, int]]:
+    def totals(self) -> Iterator[tuple[Cost, int]]:
         """Each distinct total that has been spent, and the number of records that have spent it."""
         rows = self._execute(
             "SELECT mu_squared, epsilon, delta, sum(size) FROM histories "
             "JOIN (SELECT history, count(*) AS size FROM records GROUP BY history) ON number = history "
             "GROUP BY 1, 2, 3 ORDER BY 1 DESC, 2 DESC"
         )
-        return ((row[:3], row[3]) for row in rows)
+        return ((Cost(*spent), count) for *spent, count in rows)
 
     def ids(self) -> Iterator[str]:
         """Every id in any table, perhaps more than once."""
@@ -155,8 +148,9 @@ class Book:
         digest = hashlib.sha256()
         if (version := self.version()) > 1:  # version 1 left its own number out
             digest.update(str(version).encode())
-        for table, order in _CHECKSUM_ORDER.items():
+        for table in ("settings", "runs", "histories", "records", "aliases", "files"):
             digest.update(table.encode())
+            order = "1, 2" if table == "files" else "1"  # by the primary key
             rows = self._execute(f"SELECT * FROM {table} ORDER BY {order}")
             while chunk := rows.fetchmany(_ROWS_AT_ONCE):
                 digest.update(json.dumps(chunk, default=repr).encode())

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from _dp_io import checks, messages, record_ids
-from accounting._epsilon.costs import Cost
 from accounting._ledger import duplicates, upgrade
 from accounting._ledger.charging import PLURAL
 
@@ -29,13 +28,13 @@ def ledger_state(path: str | Path, *, record: str | None = None) -> dict[str, An
     with upgrade.opened(Path(path)) as book:
         settings, runs = book.settings(), book.runs()
         if record is None:
-            totals = [(Cost(*spent), count) for spent, count in book.totals()]
+            totals = list(book.totals())
         else:
             account = duplicates.account(record_ids.canonical(record), book.aliases())
             if not (numbers := book.history_numbers([account])):
                 raise ValueError(f"the ledger {path} has charged no {settings.unit} with the id {record!r}")
             history = book.history(numbers[account])
-            totals, runs = [(Cost(*history.spent), 1)], {number: runs[number] for number in history.uses}
+            totals, runs = [(history.spent, 1)], {number: runs[number] for number in history.uses}
     most = 0.0
     counts = {band * settings.budget: 0 for band in _BANDS}
     for cost, count in totals:
@@ -51,7 +50,7 @@ def ledger_state(path: str | Path, *, record: str | None = None) -> dict[str, An
         "runs": [
             {
                 **{name: getattr(run, name) for name in ("run_id", "time", "command", "records")},
-                "epsilon": duplicates.price(run).cost().epsilon_at(settings.delta),
+                "epsilon": run.price.cost().epsilon_at(settings.delta),
             }
             for run in runs.values()
         ],

@@ -49,14 +49,10 @@ class PosteriorRows:
         self._mean = np.asarray(posterior.mean).reshape(count, -1)
         self._log_std = np.asarray(posterior.log_std).reshape(count, -1)
         self._shared_std = _shared(self._log_std)
-        self._log_alpha: np.ndarray | None = None
-        self.side = _TILE_SIDE
-        if (
-            posterior.log_alpha is not None
-            and components > 1
-            and not _shared(np.asarray(posterior.log_alpha))
-        ):
-            self._log_alpha = np.asarray(posterior.log_alpha)
+        self._log_alpha = None if posterior.log_alpha is None else np.asarray(posterior.log_alpha)
+        if self._log_alpha is None or components == 1 or _shared(self._log_alpha):
+            self._log_alpha, self.side = None, _TILE_SIDE  # no weights tell the rows apart
+        else:
             self.side = max(1, min(_TILE_SIDE, math.isqrt(_TILE_WEIGHTS // components)))
 
     def __len__(self) -> int:

@@ -233,9 +233,8 @@ def clip_with(xp: ModuleType, posterior: Posterior, bounds: Bounds) -> Posterior
         log_alpha = xp.clip(xp.where(usable, log_alpha, high), low, high)
     low, high = (math.log(min(end, _MOST)) for end in bounds.std)
     log_std = xp.clip(xp.where(usable[..., None], log_std, low), low, high)
-    return Posterior(
-        _shrink(xp, xp.where(usable[..., None], mean, 0.0), bounds.mean_norm), log_std, log_alpha
-    )
+    mean = _shrink(xp, xp.where(usable[..., None], mean, 0.0), bounds.mean_norm)
+    return Posterior(mean, log_std, log_alpha)
 
 
 def _shrink(xp: ModuleType, mean: Any, limit: float) -> Any:

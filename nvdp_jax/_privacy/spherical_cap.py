@@ -60,7 +60,11 @@ class Cap(Limits):
             dim=checks.integer("dim", self.dim, least=2),
             epsilon=checks.positive("epsilon", self.epsilon),
         )
-        _check_epsilon(self.epsilon / self.slots)
+        if (each := checks.positive("epsilon", self.epsilon / self.slots)) > _MOST_EPSILON:
+            raise ValueError(
+                f"epsilon must be at most {_MOST_EPSILON:g} for each slot of a cap, got {each:g}; "
+                "the sampler's precision cannot honour more"
+            )
 
     @property
     def _name(self) -> str:
@@ -101,6 +105,7 @@ class Cap(Limits):
 
 
 def calibrate(epsilon: float, *, delta: float, slots: int, dim: int) -> Cap:
+    """`delta` is there because `mechanisms._KINDS` calibrates every mechanism alike."""
     return Cap(slots=slots, dim=dim, epsilon=epsilon)
 
 
@@ -154,15 +159,6 @@ def draw(random: HostRandom, mean: np.ndarray, epsilon: float) -> np.ndarray:
     return np.where(_coin(random, shape, _odds(dim, epsilon, edge))[..., None], in_cap, anywhere)
 
 
-def _check_epsilon(epsilon: object) -> float:
-    if (checked := checks.positive("epsilon", epsilon)) > _MOST_EPSILON:
-        raise ValueError(
-            f"epsilon must be at most {_MOST_EPSILON:g} for each slot of a cap, got {checked:g}; "
-            "the sampler's precision cannot honour more"
-        )
-    return checked
-
-
 def _fraction(dim: int, edge: float) -> float:
     """The share of the sphere on which z . u >= edge."""
     return float(special.betainc((dim - 1) / 2, (dim - 1) / 2, (1 - edge) / 2))
@@ -187,7 +183,6 @@ def _best_edge(dim: int, epsilon: float) -> float:
     Widening the cap adds points whose cosine is the edge's, which helps while that is above the mean cosine.
     So the two are equal at the optimum.
     """
-    dim, epsilon = checks.integer("dim", dim, least=2), _check_epsilon(epsilon)
     mean_at = functools.partial(_mean_cosine, dim, epsilon)
     narrowest = math.cos(_LEAST_ANGLE)
     if mean_at(narrowest) >= narrowest:

@@ -31,13 +31,7 @@ def load(
         max_tokens = checks.integer("max_tokens", max_tokens)
     architecture, config = identify(id_or_dir)
     network = architecture.read_network(config, name=str(id_or_dir))
-    options = ReaderOptions(
-        checkpoint=id_or_dir,
-        config=config,
-        max_tokens=max_tokens,
-        default_at_most=default_at_most,
-        trained=trained,
-    )
+    options = ReaderOptions(id_or_dir, config, max_tokens, default_at_most, trained)
     reader = architecture.reader(network, options)
     # The weights come last, so that a refusal does not wait for their download.
     params = architecture.read_params(hub.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)

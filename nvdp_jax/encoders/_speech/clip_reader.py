@@ -33,16 +33,13 @@ class ClipReader:
         folder = hub.locate(options.checkpoint, (_PREPROCESSOR, _PROCESSOR))
         audio_files.require_extra()
         self.max_tokens = min(options.max_tokens or options.default_at_most or _MOST_FRAMES, _MOST_FRAMES)
-        self._network = network
         stored = _read_settings(folder)
-        self._rate, self._normalise = stored.get("sampling_rate", 16_000), stored.get("do_normalize", True)
-        if (
-            type(self._rate) is not int
-            or not audio_files.LOWEST_RATE <= self._rate <= audio_files.HIGHEST_RATE
-        ):
-            raise ValueError(f"the sampling_rate of {folder} cannot be {self._rate!r}")
-        if not isinstance(self._normalise, bool):
-            raise ValueError(f"the do_normalize of {folder} cannot be {self._normalise!r}")
+        rate, normalise = stored.get("sampling_rate", 16_000), stored.get("do_normalize", True)
+        if type(rate) is not int or not audio_files.LOWEST_RATE <= rate <= audio_files.HIGHEST_RATE:
+            raise ValueError(f"the sampling_rate of {folder} cannot be {rate!r}")
+        if not isinstance(normalise, bool):
+            raise ValueError(f"the do_normalize of {folder} cannot be {normalise!r}")
+        self._network, self._rate, self._normalise = network, rate, normalise
 
     def prepare(self, cells: tuple[str, ...]) -> Clip | None:
         """The clip at a path, cut to `max_tokens` frames; None, with a warning, if it is unusable."""

@@ -4,8 +4,8 @@ import dataclasses
 
 from _dp_nn.tensor_map import Entries, Entry, norm
 from nvdp_jax.encoders._architecture import Architecture, block_entries
-from nvdp_jax.encoders._text import tokenizing
 from nvdp_jax.encoders._text.bert import Bert, Roberta
+from nvdp_jax.encoders._text.tokenizing import Tokenizer
 
 _BLOCK = {
     "query": "attention.self.query",
@@ -34,7 +34,7 @@ BERT = Architecture(
     audio=False,
     network=Bert,
     entries=_entries,
-    reader=tokenizing.load,
+    reader=Tokenizer,
     required_settings={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
 )
 ROBERTA = dataclasses.replace(BERT, model_type="roberta", network=Roberta)

@@ -6,7 +6,6 @@ tokenizer's class and `tokenizer_config.json`. sentence-transformers adds its ow
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from _dp_io import checks, files, formats, messages
 from nvdp_jax.encoders._text import tokenizer_classes
@@ -24,7 +23,6 @@ _GENERIC_NAMES = (_GENERIC, "TokenizersBackend")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerFiles:
-    folder: Path
     pipeline: Json  # in the format of tokenizer.json; it alone decides the ids
     settings: Json  # what transformers needs to build the same tokenizer, and nothing that holds a path
     usual_length: int | None = None  # the most tokens that the checkpoint says it takes
@@ -41,8 +39,9 @@ class TokenizerFiles:
 
 def read_saved(folder: Path) -> TokenizerFiles:
     """The tokenizer that a model was trained with. It is never rebuilt, since its ids must not change."""
-    pipeline = files.read_json(folder / _TOKENIZER)
-    return TokenizerFiles(folder=folder, pipeline=pipeline, settings=_read_optional(folder / _SETTINGS))
+    return TokenizerFiles(
+        pipeline=files.read_json(folder / _TOKENIZER), settings=_read_optional(folder / _SETTINGS)
+    )
 
 
 def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
@@ -67,12 +66,8 @@ def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
             # When transformers loads our copy, any other class would rebuild it without that step.
             settings["tokenizer_class"] = f"{_GENERIC}Fast"
         length = settings.get("model_max_length", settings.get("max_len"))
-        return TokenizerFiles(
-            folder=folder,
-            pipeline=pipeline,
-            settings=_portable(settings),
-            usual_length=None if length is None else int(checks.positive("its length", length)),
-        )
+        length = None if length is None else int(checks.positive("its length", length))
+        return TokenizerFiles(pipeline=pipeline, settings=_portable(settings), usual_length=length)
 
 
 def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json, vocab_size: int) -> Json:
@@ -163,7 +158,7 @@ def _lines(path: Path) -> list[str]:
         return path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
 
 
-def _read_optional(path: Path) -> dict[str, Any]:
+def _read_optional(path: Path) -> Json:
     return files.read_json(path) if path.is_file() else {}
 
 

@@ -14,7 +14,6 @@ from _dp_io import hub
 from nvdp_jax.encoders._inputs import Inputs, Item, ReaderOptions
 from nvdp_jax.encoders._text import tokenizer_files
 from nvdp_jax.encoders._text.bert import Bert
-from nvdp_jax.encoders._text.tokenizer_files import TokenizerFiles
 
 _CHARACTERS_PER_TOKEN = 100  # far above real text; it bounds the work that one huge row can cause
 
@@ -29,18 +28,24 @@ class Tokens(Item):
 class Tokenizer:
     """The `Reader` for text."""
 
-    def __init__(self, source: TokenizerFiles, network: Bert, *, max_tokens: int | None) -> None:
-        self.max_tokens = limit = min(max_tokens or network.max_tokens, network.max_tokens)
+    def __init__(self, network: Bert, options: ReaderOptions) -> None:
+        folder = hub.locate(options.checkpoint, tokenizer_files.FILES)
+        if options.trained:
+            source = tokenizer_files.read_saved(folder)
+        else:
+            source = tokenizer_files.read_checkpoint(folder, options.config)
+        default = min(filter(None, (source.usual_length, options.default_at_most)), default=None)
+        self.max_tokens = limit = min(options.max_tokens or default or network.max_tokens, network.max_tokens)
         self._source, self._last_type = source, network.type_vocab_size - 1
         try:
             self._whole = self._build(None)
             single, special = (len(self._whole.encode_batch([row])[0].ids) for row in ("", ("", "")))
         except Exception as error:  # before version 1, tokenizers raises bare Exceptions
-            raise ValueError(f"what {source.folder} holds is not a usable tokenizer: {error}") from error
+            raise ValueError(f"what {folder} holds is not a usable tokenizer: {error}") from error
         ids = [*self._whole.get_vocab().values(), *self._whole.encode_batch([("", "")])[0].ids]
         if max(ids, default=network.vocab_size) >= network.vocab_size:
             raise ValueError(
-                f"the tokens of {source.folder} do not fit the encoder's vocabulary of {network.vocab_size}"
+                f"the tokens of {folder} do not fit the encoder's vocabulary of {network.vocab_size}"
             )
         if limit <= special:
             raise ValueError(f"max_tokens must be above the encoder's {special} special tokens, got {limit}")
@@ -96,16 +101,6 @@ class Tokenizer:
 
     def write(self, folder: Path) -> None:
         self._source.write(folder)
-
-
-def load(network: Bert, options: ReaderOptions) -> Tokenizer:
-    folder = hub.locate(options.checkpoint, tokenizer_files.FILES)
-    if options.trained:
-        source = tokenizer_files.read_saved(folder)
-    else:
-        source = tokenizer_files.read_checkpoint(folder, options.config)
-    default = min(filter(None, (source.usual_length, options.default_at_most)), default=None)
-    return Tokenizer(source, network, max_tokens=options.max_tokens or default)
 
 
 def _first_difference(one: list[int], other: list[int], *, default: int) -> int:

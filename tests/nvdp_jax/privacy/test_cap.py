@@ -102,7 +102,7 @@ def test_extreme_epsilons(dim):
         cosine = spherical_cap.draw(HostRandom(3), mean, epsilon)[:, 1]
         assert fit(cosine, dim, epsilon) > 1e-3
     with pytest.raises(ValueError, match="at most 500"):
-        spherical_cap.draw(HostRandom(), mean, 501)
+        spherical_cap.Cap(slots=1, dim=dim, epsilon=501)
 
 
 def test_the_whole_sphere_stays_possible_when_its_chance_is_below_rounding():

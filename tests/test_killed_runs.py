@@ -60,8 +60,11 @@ def wreckage(tmp_path_factory):
         (root / command / "images").mkdir(parents=True)
         shutil.copy(GOLDEN / "tall.png", root / command / "images")
         (root / command / "notes.csv").write_text("id,sentence\n1,good\n2,bad\n")
+    # A rerun loads the programs that the killed run compiled, as it does for users.
+    cache = {"JAX_COMPILATION_CACHE_DIR": root / "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     # Without -P, the test folders beside this file would hide the packages of the same names.
-    done = subprocess.run([sys.executable, "-P", __file__], cwd=root, capture_output=True, text=True)
+    script = [sys.executable, "-P", __file__]
+    done = subprocess.run(script, cwd=root, env=os.environ | cache, capture_output=True, text=True)
     assert done.stdout.strip() == json.dumps([-signal.SIGKILL] * 2 * len(POINTS)), done.stderr
     return root
 
@@ -85,10 +88,14 @@ def test_a_killed_run_neither_escapes_a_charge_nor_leaves_its_noise_to_the_next(
 
 
 if __name__ == "__main__":
+    # The commands load these on first use, which would import JAX and Flax again in every child.
+    from nvdp_jax import Model  # noqa: F401
+    from tta_jax import adapt_folder  # noqa: F401
+
     statuses = []
     for name in COMMANDS:
         for stage in POINTS:
-            if not (child := os.fork()):  # JAX is imported once, and has not started
+            if not (child := os.fork()):  # safe, since JAX has not started
                 os.chdir(name)
                 run_until_killed(name, stage)
             statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

@@ -1,7 +1,7 @@
 """Reading and writing the tensors of a model or a release, as safetensors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,6 @@ WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = (WEIGHTS, _SHARD_INDEX, "model-*-of-*.safetensors")  # all that `read_weights` may need
 MAX_HEADER_BYTES = 10_000_000  # BERT-large's takes 50,000
-_LOG_WEIGHTS = "log_pi"  # of a release, where minus infinity is a weight of 0
 
 
 def read_weights(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -30,8 +29,13 @@ def read_weights(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     return tensors, metadata
 
 
-def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """A safetensors file's tensors and metadata, naming the file if it is missing or damaged."""
+def read_tensors(
+    path: Path, *, metadata_only: bool = False, logarithms: Container[str] = ()
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """A safetensors file's tensors and metadata, naming the file if it is missing or damaged.
+
+    Every value must be finite, except that the tensors named in `logarithms` may hold minus infinity.
+    """
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing or is not a file (only safetensors files are read)")
     with path.open("rb") as start:
@@ -49,7 +53,7 @@ def read_tensors(path: Path, *, metadata_only: bool = False) -> tuple[dict[str, 
             f"{path} holds a tensor of a type or shape that is not supported: {error}"
         ) from error
     for name, tensor in tensors.items():
-        if not (tensor < np.inf if name == _LOG_WEIGHTS else np.isfinite(tensor)).all():
+        if not (tensor < np.inf if name in logarithms else np.isfinite(tensor)).all():
             raise ValueError(f"{path} is damaged: tensor {name} is not finite")
     return tensors, metadata
 

@@ -97,12 +97,10 @@ def predict(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Classify a folder without adapting."""
-    from tta_jax._commands import predicting
-
     _enable_compile_cache()
     files.require_new(predictions)
     rows = tta_jax.predict_folder(images, model=model, precision=precision)
-    predicting.write(predictions, rows)
+    files.write_csv(predictions, tta_jax.Prediction._fields, rows)
     cli.report(
         {"predictions": str(predictions), "records": len(rows)},
         f"Wrote {len(rows)} predictions to {predictions}. They are not private.",

@@ -8,12 +8,7 @@ from typing import Any, NamedTuple
 from _dp_io import messages
 from _dp_io.tables.delimited import Delimited
 
-
-class Options(NamedTuple):
-    """What the caller knows about a file. A reader ignores what its type of file does not need."""
-
-    quoting: str | None
-    is_header: Callable[[Sequence[str]], bool]  # whether a line's cells name the columns in use
+IsHeader = Callable[[Sequence[str]], bool]  # whether a line's cells name the columns in use
 
 
 class Contents(NamedTuple):
@@ -23,20 +18,21 @@ class Contents(NamedTuple):
     header: Sequence[str] | None = None  # None if each row names its own columns
 
 
-def _read_delimited(path: Path, options: Options) -> Contents:
-    file = Delimited(path, _read_text(path), quoting=options.quoting)
-    header = file.header(options.is_header)
+def _read_delimited(path: Path, quoting: str | None, is_header: IsHeader) -> Contents:
+    file = Delimited(path, _read_text(path), quoting=quoting)
+    header = file.header(is_header)
     rows = file.rows(header)
     if header.line and rows:
         messages.warn(f"the header of {path} is line {header.line + 1}; what is above is skipped")
     return Contents(rows, header.cells)
 
 
-def _read_json_lines(path: Path, options: Options) -> Contents:
+def _read_json_lines(path: Path, quoting: str | None, is_header: IsHeader) -> Contents:
     return Contents([_json_row(line) for line in _read_text(path).split("\n") if line.strip()])
 
 
-READERS: dict[str, Callable[[Path, Options], Contents]] = {
+# A reader ignores the arguments that its type of file does not need.
+READERS: dict[str, Callable[[Path, str | None, IsHeader], Contents]] = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".jsonl": _read_json_lines,
@@ -44,12 +40,12 @@ READERS: dict[str, Callable[[Path, Options], Contents]] = {
 }
 
 
-def read(path: Path, options: Options) -> Contents:
+def read(path: Path, quoting: str | None, is_header: IsHeader) -> Contents:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist or is not a file")
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise ValueError(f"cannot tell the format of {path}; its name should end in {' or '.join(READERS)}")
-    return reader(path, options)
+    return reader(path, quoting, is_header)
 
 
 def takes_quoting(path: Path) -> bool:

@@ -96,7 +96,9 @@ def read(data: Data, *, quoting: str | None = None, columns: Choices = ()) -> Ta
         rows = tfds_source.rows(data)
         return Table(data, rows, header=_keys(rows))  # the set declares the same features for every row
     if isinstance(data, str | os.PathLike):
-        return _read_file(Path(data), quoting, columns)
+        path = Path(data)
+        found = file_types.read(path, quoting, lambda cells: any(_among(cells, names) for names in columns))
+        return Table(str(path), found.rows, header=found.header, folder=path.parent)
     given = list(data)
     if not all(isinstance(row, Mapping) for row in given):
         raise ValueError("data must be a file's path, or rows such as [{'text': 'a fine film'}]")
@@ -120,14 +122,6 @@ def warn_of_rows(marked: Sequence[bool], consequence: str) -> None:
         named = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_SHOWN])
         shown = ", ".join(named) + (", ..." if len(runs) > _RUNS_SHOWN else "")
         messages.warn(f"{sum(marked)} of {len(marked)} rows {consequence} (counting from 0: {shown})")
-
-
-def _read_file(path: Path, quoting: str | None, columns: Choices) -> Table:
-    def is_header(cells: Sequence[str]) -> bool:
-        return any(_among(cells, names) for names in columns)
-
-    rows, header = file_types.read(path, file_types.Options(quoting, is_header))
-    return Table(str(path), rows, header=header, folder=path.parent)
 
 
 def _keys(rows: Rows) -> list[str]:

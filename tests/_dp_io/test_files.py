@@ -108,6 +108,15 @@ def test_a_checkpoint_that_is_damaged_or_past_a_limit_is_refused_by_name(tmp_pat
         checkpoints.read_tensors(tmp_path / "odd")
 
 
+def test_a_tensor_of_logarithms_may_hold_minus_infinity_but_nothing_else_that_is_not_finite(tmp_path):
+    for value in ("-inf", "inf", "nan"):
+        (tmp_path / value).write_bytes(one_tensor(content=np.float32(value).tobytes()))
+    assert checkpoints.read_tensors(tmp_path / "-inf", logarithms=["t"])[0]["t"] == -np.inf
+    for value, name in (("inf", "t"), ("nan", "t"), ("-inf", "other")):
+        with pytest.raises(ValueError, match="tensor t is not finite"):
+            checkpoints.read_tensors(tmp_path / value, logarithms=[name])
+
+
 def test_settings_that_are_too_deep_or_too_large_are_refused_by_name(tmp_path):
     (path := tmp_path / "config.json").write_text("[" * 10**6)
     with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):

@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -5,12 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 
 @pytest.fixture(scope="session")
 def golden():
     """Tiny checkpoints and expected values, from tests/oracles/make_classifier_golden.py."""
     return Path(__file__).parent / "golden"
+
+
+@pytest.fixture(scope="session")
+def shallow_vit(golden, tmp_path_factory):
+    """The golden ViT cut to one block, which compiles sooner. For tests of what surrounds the model."""
+    folder = shutil.copytree(golden / "hf_vit", tmp_path_factory.mktemp("models") / "shallow_vit")
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    tensors = load_file(weights)
+    save_file(
+        {name: tensors[name] for name in tensors if ".layer." not in name or ".layer.0." in name}, weights
+    )
+    return folder
 
 
 @pytest.fixture

@@ -24,14 +24,23 @@ def apply(params, x):
     ]
 
 
-@functools.cache
 def default(epsilon=10.0, records=6400, balanced=False):
+    return compiled(epsilon, records, balanced)  # the cache would tell a keyword from its default
+
+
+@functools.cache
+def compiled(epsilon, records, balanced):
     adapter = tta_jax.default_adapter(
         apply, epsilon=epsilon, delta=1e-6, records=records, classes=5, balanced=balanced, insecure_seed=0
     )
-    return adapter, jax.jit(
-        lambda p, stream: jax.lax.scan(functools.partial(adapter.step, p), adapter.init(p), stream)
+    scan = jax.jit(
+        lambda params, state, stream: jax.lax.scan(functools.partial(adapter.step, params), state, stream)
     )
+
+    def run(params, stream, state=None):
+        return scan(params, state or adapter.init(params), stream)
+
+    return adapter, run
 
 
 def sample(prior, shift, shape=(100, 64)):
@@ -68,7 +77,9 @@ def test_any_batch_size_works(shape):
 @pytest.mark.parametrize("records", [200, 6400])
 def test_parameters_stay_near_the_source_however_long_the_stream_really_is(records):
     adapter, run = default(records=records)
-    state, _ = run(PARAMS, sample([1, 0, 0, 0, 0], 0, (1000, 64))[0])
+    state = None
+    for part in sample([1, 0, 0, 0, 0], 0, (10, 100, 64))[0]:
+        state, _ = run(PARAMS, part, state)
     change = optax.tree.sub(adapter.merge(PARAMS, state)["norm"], PARAMS["norm"])
     assert 0.01 < optax.tree.norm(change) / np.sqrt(10) < 0.03
 
@@ -79,9 +90,7 @@ def test_the_merged_model_is_the_one_that_predicts():
     state, _ = run(PARAMS, stream)
     merged = adapter.merge(PARAMS, state)
     assert np.abs(merged["head"]["bias"]).max() > 1
-    np.testing.assert_allclose(
-        jax.jit(adapter.step)(PARAMS, state, stream[0])[1], apply(merged, stream[0]), atol=1e-5
-    )
+    np.testing.assert_allclose(run(PARAMS, stream, state)[1][0], apply(merged, stream[0]), atol=1e-5)
 
 
 def test_a_single_logit_model_without_normalisation_layers_adapts():

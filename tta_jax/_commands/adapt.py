@@ -7,15 +7,13 @@ from typing import Any
 
 from _dp_io import figures, files, messages, privacy_record
 from accounting._shared import Admission, LedgerOptions, chains, paid_for
-from tta_jax._commands import adapt_options, earlier_runs, predicting, stream_plot
+from tta_jax._commands import adapt_options, earlier_runs, stream_plot
 from tta_jax._commands.adapt_loop import AdaptLoop
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
-from tta_jax._core.adapter import Adapter, AdapterState
 from tta_jax._images import batching, discovery
 from tta_jax._images.discovery import Record
-from tta_jax.models import _precision
-from tta_jax.models._classifier import Classifier, load_classifier
+from tta_jax.models._classifier import load_classifier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +78,10 @@ def adapt_folder(
 
     adapter = options.adapter_for(classifier, len(records))
     assert adapt_options.price_of(adapter.privacy) == options.price  # the charge matches the noise
-    state, online = _adapt(adapter, classifier, records, folder, options)
+    batch_size, window = options.read_size_and_window(classifier, adapter.privacy)
+    loop = AdaptLoop(adapter, classifier, folder, options.precision, batch_size, window)
+    stream = batching.shuffled(records, options.insecure_seed)
+    state = loop.over_people(stream) if options.group_by else loop.over_images(stream)
 
     files.require_new(out)  # again, so that a name taken or a disk filled during the work costs no budget
     privacy = admission.charge(options.record(adapter))
@@ -91,10 +92,10 @@ def adapt_folder(
             classifier.save(adapter.merge(classifier.params, state), draft)
             privacy.write(draft)
         if predictions is not None:
-            predicting.write(Path(predictions), online)
+            files.write_csv(Path(predictions), Prediction._fields, loop.predictions)
         if report is not None:
-            stream_plot.write(Path(report), online)
-    return Adaptation(privacy.to_dict(), online, len(records))
+            stream_plot.write(Path(report), loop.predictions)
+    return Adaptation(privacy.to_dict(), loop.predictions, len(records))
 
 
 def _check_outputs(
@@ -106,38 +107,14 @@ def _check_outputs(
     ledger: str | Path | None,
 ) -> None:
     """Raises unless every output can be written, and none that is sensitive would be shared with a model."""
-    for path in (out, predictions, report):
-        if path is not None:
-            files.require_new(Path(path))
+    files.require_new(out)
+    if predictions is not None:
+        files.require_new(Path(predictions))
+    if report is not None:
+        figures.require_possible(Path(report))
     files.require_apart(out, predictions, report, ledger)
     if Path(model, privacy_record.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
         files.require_apart(Path(model), predictions, report, ledger)
-    if report is not None:
-        figures.require_possible(Path(report))
-
-
-def _adapt(
-    adapter: Adapter, classifier: Classifier, records: Sequence[Record], folder: Path, options: AdaptOptions
-) -> tuple[AdapterState, list[Prediction]]:
-    """Passes the records through the adapter in a secret order. Returns its last state and predictions."""
-    steps_per_batch = options.steps_per_batch(classifier)
-    batch_size = options.batch_size // steps_per_batch
-    if options.method == "default" and adapter.privacy:  # its step size assumes updates of this many records
-        batch_size = min(batch_size, adapter.privacy.batch_size)
-    online: list[Prediction] = []
-    loop = AdaptLoop(
-        adapter=adapter,
-        classifier=classifier,
-        params=_precision.cast(classifier.params, options.precision),
-        batch_size=batch_size,
-        window=options.batches_per_update * steps_per_batch,
-        on_logits=lambda paths, readable, logits: online.extend(
-            predicting.from_logits(paths, readable, logits, classifier.labels, folder)
-        ),
-    )
-    stream = batching.shuffled(records, options.insecure_seed)
-    state = loop.over_people(stream) if options.group_by else loop.over_images(stream)
-    return state, online
 
 
 def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:

@@ -1,7 +1,7 @@
 """Passing a folder's records through an adapter, in batches of one fixed size."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,43 +9,38 @@ import jax
 import numpy as np
 
 from _dp_nn.local_devices import LocalDevices
+from tta_jax._commands import predicting
+from tta_jax._commands.predicting import Prediction
 from tta_jax._core import per_person_step
 from tta_jax._core.adapter import Adapter, AdapterState
 from tta_jax._images import batching
 from tta_jax._images.discovery import Record
+from tta_jax.models import _precision
 from tta_jax.models._classifier import Classifier
 
-PyTree = Any
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class AdaptLoop:
-    """Adapts to a stream of records. Their order alone decides each one's batch, and its slot in it.
-
-    Attributes:
-        params: The classifier's parameters, in the precision to compute with.
-        batch_size: The number of records in a batch.
-        window: The stream is padded to a multiple of this many batches.
-        on_logits: Called after each batch with its paths, which of them were readable, and their logits.
-    """
+    """Adapts to a stream of records. Their order alone decides each one's batch, and its slot in it."""
 
     adapter: Adapter
     classifier: Classifier
-    params: PyTree
-    batch_size: int
-    window: int
-    on_logits: Callable[[Sequence[Path], np.ndarray, Any], None]
+    folder: Path
+    precision: str
+    batch_size: int  # in records
+    window: int  # the stream is padded to a multiple of this many batches
+    predictions: list[Prediction] = dataclasses.field(default_factory=list)  # filled as the stream passes
 
     def over_images(self, records: Sequence[Record]) -> AdapterState:
         """The last state, after a stream in which each record is one image."""
         devices, step = LocalDevices(self.batch_size), jax.jit(self.adapter.step)
-        params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
+        params, state = devices.copy(self._start())
         groups = batching.cut(records, self.batch_size, self.window)
         batches = batching.read(list(map(_paths, groups)), self.classifier, self.batch_size, "Adapting")
         for group, batch in zip(groups, batches, strict=True):
             pixels, mask = devices.split((batch.pixels, batch.readable & self._admitted(group)))
             state, logits = step(params, state, pixels, mask)
-            self.on_logits(_paths(group), batch.readable, logits)
+            self._predict(_paths(group), batch.readable, logits)
         return state
 
     def over_people(self, people: Sequence[Record]) -> AdapterState:
@@ -53,7 +48,7 @@ class AdaptLoop:
         lanes = min(batching.microbatch_size(self.classifier), self.batch_size)
         by_person = per_person_step.ByPerson(self.adapter, self.batch_size, lanes)
         devices, add, finish = LocalDevices(lanes), jax.jit(by_person.add), jax.jit(by_person.finish)
-        params, state = devices.copy((self.params, self.adapter.init(self.classifier.params)))
+        params, state = devices.copy(self._start())
         empty = devices.copy(by_person.start(state))
         groups = batching.cut(people, self.batch_size, self.window)
         layouts = [
@@ -78,9 +73,18 @@ class AdaptLoop:
             state = finish(params, state, pending)
             if paths := _paths(group):
                 readable = np.array([readable_of[path] for path in paths])
-                self.on_logits(paths, readable, np.array([logits_of[path] for path in paths]))
+                self._predict(paths, readable, np.array([logits_of[path] for path in paths]))
         next(chunks, None)  # ends the progress bar
         return state
+
+    def _start(self) -> tuple[Any, AdapterState]:
+        """The parameters to compute with, and the first state."""
+        params = self.classifier.params
+        return _precision.cast(params, self.precision), self.adapter.init(params)
+
+    def _predict(self, paths: Sequence[Path], readable: np.ndarray, logits: Any) -> None:
+        labels = self.classifier.labels
+        self.predictions.extend(predicting.from_logits(paths, readable, logits, labels, self.folder))
 
     def _admitted(self, group: Sequence[Record]) -> np.ndarray:
         """bool[batch_size]: the slots to learn from. Padding is False."""

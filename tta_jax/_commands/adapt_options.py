@@ -98,22 +98,26 @@ class AdaptOptions:
         return price_of(self._privacy())
 
     @property
-    def batches_per_update(self) -> int:
+    def _batches_per_update(self) -> int:
         return self.window or math.ceil(step_size.RECORDS_PER_UPDATE / self.batch_size)
 
-    def steps_per_batch(self, classifier: Classifier) -> int:
-        """Into how many equal steps a named method splits a batch, to save memory.
+    def read_size_and_window(self, classifier: Classifier, privacy: Privacy) -> tuple[int, int]:
+        """How many records are read for each step of an adapter, and how many steps make a window.
 
-        Only the private forms can split one: in the original forms, a batch's examples act on each other.
+        A private named method reads a batch in equal pieces, to save memory. The original forms cannot,
+        because a batch's examples act on each other.
         """
-        if self.epsilon is None or self.method == "default":
-            return 1
-        most_steps = self.batch_size // max(_MIN_RECORDS_PER_STEP, batching.microbatch_size(classifier))
-        return max((steps for steps in range(1, most_steps + 1) if self.batch_size % steps == 0), default=1)
+        if self.method == "default" and privacy:  # its step size assumes updates of `privacy.batch_size`
+            return min(self.batch_size, privacy.batch_size), self._batches_per_update
+        pieces = 1
+        if isinstance(privacy, dp_jax.Gaussian):
+            most = self.batch_size // max(_MIN_RECORDS_PER_STEP, batching.microbatch_size(classifier))
+            pieces = max((count for count in range(1, most + 1) if self.batch_size % count == 0), default=1)
+        return self.batch_size // pieces, self._batches_per_update * pieces
 
     def _privacy(self) -> Privacy:
         clip_norm = step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm
-        records_per_update = self.batch_size * self.batches_per_update
+        records_per_update = self.batch_size * self._batches_per_update
         if self.epsilon is not None:
             gaussian = dp_jax.Gaussian.calibrate(
                 self.epsilon, delta=self.delta, clip_norm=clip_norm, batch_size=records_per_update
@@ -152,19 +156,20 @@ class AdaptOptions:
         if privacy is not None and self.learning_rate is None:
             optimizer = step_size.sgd(privacy, records)
         else:
-            published_rate = 0.001 * self.batch_size * self.batches_per_update / 64  # 0.001 for 64 records
+            published_rate = 0.001 * self.batch_size * self._batches_per_update / 64  # 0.001 for 64 records
             optimizer = optax.sgd(self.learning_rate or published_rate, step_size.MOMENTUM)
         if self.fisher_images is None:
             method = METHODS[self.method]()
         else:
             method = METHODS[self.method](fisher=public_fisher(classifier, Path(self.fisher_images)))
+        _, window = self.read_size_and_window(classifier, privacy)
         return adapter(
             classifier.apply,
             method,
             optimizer,
             privacy=privacy,
             trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
-            window=self.batches_per_update * self.steps_per_batch(classifier),
+            window=window,
             microbatch_size=batching.microbatch_size(classifier),
         )
 
@@ -173,11 +178,7 @@ class AdaptOptions:
         mechanism: dict[str, Any] = {"name": "none", "method": self.method}
         privacy, epsilon = used.privacy, used.epsilon(delta=self.delta)
         if privacy is not None:
-            mechanism |= {
-                "name": "clip_only",
-                "clip_norm": privacy.clip_norm,
-                "batch_size": privacy.batch_size,
-            }
+            mechanism.update(name="clip_only", clip_norm=privacy.clip_norm, batch_size=privacy.batch_size)
         if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier:
             mechanism |= {
                 "name": "gaussian",

@@ -1,13 +1,12 @@
 """A model's predictions for a folder. They reveal the images, so they are for the operator alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from _dp_io import files
 from _dp_nn.local_devices import LocalDevices
 from tta_jax._core import class_scores
 from tta_jax._images import batching, discovery
@@ -59,7 +58,3 @@ def predict_folder(images: str | Path, *, model: str | Path, precision: str = "a
     """Classifies every image under a folder, in sorted order, without adapting."""
     paths = discovery.find(Path(images))
     return predict(load_classifier(model), paths, Path(images), precision)
-
-
-def write(path: Path, predictions: Iterable[Prediction]) -> None:
-    files.write_csv(path, Prediction._fields, predictions)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,10 @@ from flax import struct
 import dp_jax
 from dp_jax._shared import checked_mask, with_automatic_axes
 from tta_jax._core import batch_statistics, parameters
-from tta_jax._core.parameters import Adapted, Path, Shape
+from tta_jax._core.parameters import Adapted, Path, PyTree, Shape
 from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 from tta_jax._core.window import Window
 
-PyTree = Any
 Privacy = dp_jax.Gaussian | dp_jax.ClipOnly | None
 
 
@@ -147,16 +146,16 @@ class Adapter:
     def _absorb(self, model: PerExampleModel, state: AdapterState, total: PyTree, slots: int) -> AdapterState:
         """Adds the sum of a batch of `slots` to the window, and updates if that fills it."""
         total = optax.tree.cast_like(total, self._rule.zeros(state.adapted))
-        held = state.replace(batches=state.batches + 1)
-        if held.window is None:
-            return self._update(model, held, total)
-
-        def update(full: Window) -> AdapterState:
-            return self._update(model, held.replace(window=full), full.secret_window_sum)
-
-        size = slots if self._window_in_records else 1
-        window, state = held.window.add(total, size, self._window, update, held)
-        return state.replace(window=window)
+        state = state.replace(batches=state.batches + 1)
+        if state.window is None:
+            return self._update(model, state, total)
+        window = state.window.including(total, slots if self._window_in_records else 1)
+        state = state.replace(window=window)
+        return jax.lax.cond(
+            window.filled >= self._window,
+            lambda: self._update(model, state, window.secret_window_sum).replace(window=window.renewed()),
+            lambda: state,
+        )
 
     def _update(self, model: PerExampleModel, state: AdapterState, total: PyTree) -> AdapterState:
         if not isinstance(self.privacy, dp_jax.Gaussian):

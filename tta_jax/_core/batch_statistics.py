@@ -15,9 +15,8 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from tta_jax._core import parameters
+from tta_jax._core.parameters import PyTree
 from tta_jax._core.per_example_model import PerExampleModel
-
-PyTree = Any
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 

@@ -2,16 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dp_jax._shared import widen
 from tta_jax._core import parameters
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 
-PyTree = Any
 ApplyFn = Callable[[PyTree, PyTree], jax.Array]
 
 

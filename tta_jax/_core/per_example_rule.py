@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax
@@ -11,10 +10,8 @@ import optax
 import dp_jax
 from dp_jax._shared import factored, isolated_sum
 from tta_jax._core.adapter import AdapterState, Rule
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
-
-PyTree = Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -18,10 +18,9 @@ from jax.flatten_util import ravel_pytree
 
 from dp_jax._shared import isolated_sum, squared_norms
 from tta_jax._core.adapter import Adapter, AdapterState
+from tta_jax._core.parameters import PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._core.per_example_rule import PerExampleRule
-
-PyTree = Any
 
 
 class Places(NamedTuple):
@@ -64,9 +63,8 @@ class ByPerson:
 
     def start(self, state: AdapterState) -> Pending:
         zeros = self._rule.zeros(state.adapted)
-        return Pending(
-            zeros, jnp.tile(ravel_pytree(zeros)[0], (self.lanes, 1)), jnp.zeros(self.lanes, jnp.int32)
-        )
+        sums = jnp.tile(ravel_pytree(zeros)[0], (self.lanes, 1))
+        return Pending(zeros, sums, jnp.zeros(self.lanes, jnp.int32))
 
     def add(
         self, params: PyTree, state: AdapterState, pending: Pending, inputs: PyTree, places: Places, mask: Any
@@ -91,12 +89,10 @@ class ByPerson:
         complete = self._rule.clip_and_sum(model, means, places.last)
         total = optax.tree.add(pending.total, optax.tree.cast_like(complete, pending.total))
         # `where`, not a product with the mask, so that one person's infinity cannot make the next one's NaN.
-        return Pending(
-            total, jnp.where(places.last[:, None], 0, sums), jnp.where(places.last, 0, images)
-        ), logits
+        sums, images = jnp.where(places.last[:, None], 0, sums), jnp.where(places.last, 0, images)
+        return Pending(total, sums, images), logits
 
     def finish(self, params: PyTree, state: AdapterState, pending: Pending) -> AdapterState:
         """Slots that nobody filled count as masked."""
-        return self.adapter._absorb(
-            PerExampleModel(self.adapter._apply_fn, params), state, pending.total, self.slots
-        )
+        model = PerExampleModel(self.adapter._apply_fn, params)
+        return self.adapter._absorb(model, state, pending.total, self.slots)

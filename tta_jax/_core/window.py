@@ -1,16 +1,13 @@
 """Summing several batches before one update."""
 
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from dp_jax._shared import Secret, require_present
-
-PyTree = Any
-T = TypeVar("T")
+from tta_jax._core.parameters import PyTree
 
 
 class Window(Secret):
@@ -35,17 +32,8 @@ class Window(Secret):
         zeros = structure.unflatten(jnp.zeros(x.shape, x.dtype) for x in leaves)
         return self.replace(secret_window_sum=zeros, filled=jnp.zeros_like(self.filled))
 
-    def add(
-        self, part: PyTree, size: int, length: int, update: Callable[[Self], T], held: T
-    ) -> tuple[Self, T]:
-        """Adds the sum of a batch that counts as `size` towards the window's `length`.
-
-        Returns an empty window and `update(full_window)` if that fills it, or the grown window and `held`.
-        """
+    def including(self, part: PyTree, size: int) -> Self:
+        """The window with the sum of one more batch, which counts as `size` towards its length."""
         require_present(self.secret_window_sum)
-        grown = self.replace(
-            secret_window_sum=jax.tree.map(jnp.add, self.secret_window_sum, part), filled=self.filled + size
-        )
-        return jax.lax.cond(
-            grown.filled >= length, lambda: (self.renewed(), update(grown)), lambda: (grown, held)
-        )
+        total = jax.tree.map(jnp.add, self.secret_window_sum, part)
+        return self.replace(secret_window_sum=total, filled=self.filled + size)

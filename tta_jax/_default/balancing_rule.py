@@ -16,13 +16,11 @@ import optax
 from dp_jax._shared import clip_and_sum, local_copy
 from tta_jax._core import class_scores, parameters
 from tta_jax._core.adapter import AdapterState
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._core.per_example_rule import PerExampleRule
 from tta_jax._default import class_offsets, step_size
 from tta_jax._methods import losses
-
-PyTree = Any
 
 _TEMPERATURE = 2.0  # lets confident examples, which are mostly right, have a gradient too
 # The learning rate is the radius within which the parameters stay, times the lesser of two factors:
@@ -80,9 +78,8 @@ class BalancingRule(PerExampleRule):
         if len(full) != self.classes:
             raise ValueError(f"classes={self.classes}, but the model has {len(full)}")
         excess, evidence = class_offsets.statistics(balance, full - balance.applied)
-        return Parts(
-            gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence
-        ), logits
+        parts = Parts(gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence)
+        return parts, logits
 
     def clip_and_sum(self, model: PerExampleModel, contributions: Parts, keep: jax.Array) -> Parts:
         norms = self._norms(bool(parameters.head_bias(model.params, self.classes)))

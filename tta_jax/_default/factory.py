@@ -72,9 +72,8 @@ def default_adapter(
 
 def balances(noise_multiplier: float, records: int, classes: int) -> bool:
     """Whether the stream is long enough, for its classes and noise, to learn class offsets."""
-    return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * class_offsets.window(
-        classes, noise_multiplier
-    )
+    window = class_offsets.window(classes, noise_multiplier)
+    return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * window
 
 
 def build(
@@ -127,6 +126,5 @@ class BoundedRule(PrivateRule):
 
     def update(self, model: PerExampleModel, state: AdapterState, mean: Adapted) -> AdapterState:
         state = super().update(model, state, mean)
-        return state.replace(
-            adapted=step_size.within(self.radius, state.adapted, model.source(state.adapted))
-        )
+        source = model.source(state.adapted)
+        return state.replace(adapted=step_size.within(self.radius, state.adapted, source))

@@ -11,31 +11,21 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from _dp_io import extras
 from tta_jax._images.formats import dicom, pillow
 from tta_jax.models._classifier import Classifier
 
 READERS: dict[str, Callable[[BinaryIO], Image.Image]] = {
-    ".avif": pillow.read,
-    ".bmp": pillow.read,
-    ".dcm": dicom.read,
-    ".dicom": dicom.read,
-    ".gif": pillow.read,
-    ".jfif": pillow.read,
-    ".jpeg": pillow.read,
-    ".jpg": pillow.read,
-    ".pgm": pillow.read,
-    ".png": pillow.read,
-    ".ppm": pillow.read,
-    ".tif": pillow.read,
-    ".tiff": pillow.read,
-    ".webp": pillow.read,
+    **dict.fromkeys((".avif", ".bmp", ".gif", ".pgm", ".png", ".ppm", ".webp"), pillow.read),
+    **dict.fromkeys((".jfif", ".jpeg", ".jpg", ".tif", ".tiff"), pillow.read),
+    **dict.fromkeys((".dcm", ".dicom"), dicom.read),
 }
 
 
 def require_extras(paths: Iterable[Path]) -> None:
     """Raises if one of these files needs an optional dependency that is missing."""
     if any(READERS[path.suffix.lower()] is dicom.read for path in paths):
-        dicom.require_extra()
+        extras.load("pydicom.pixels", extra="dicom", needed_for="reading DICOM")
 
 
 def read(path: Path, classifier: Classifier) -> np.ndarray | Exception:

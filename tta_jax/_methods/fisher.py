@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,8 @@ import optax
 
 from dp_jax._shared import checked_mask, isolated_sum, weighted_sum
 from tta_jax._core import class_scores, parameters
-from tta_jax._core.parameters import Adapted, Selector
+from tta_jax._core.parameters import Adapted, PyTree, Selector
 from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
-
-PyTree = Any
 
 
 def fisher_information(
@@ -34,7 +31,8 @@ def fisher_information(
     gradient = jax.jit(functools.partial(_mean_gradient, apply_fn, microbatch_size))
     total, count = optax.tree.zeros_like(adapted), 0
     for batch in batches:
-        total, count = jax.tree.map(lambda t, g: t + g**2, total, gradient(params, adapted, batch)), count + 1
+        total = jax.tree.map(lambda t, g: t + g**2, total, gradient(params, adapted, batch))
+        count += 1
     if not count:
         raise ValueError("fisher_information needs at least one batch")
     fisher = optax.tree.scale(1 / count, total)

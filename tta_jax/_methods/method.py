@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from tta_jax._core import class_scores
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._methods import tile_shuffle
-
-PyTree = Any
 
 RELIABLE_ENTROPY = 0.4  # EATA's threshold E0, as a share of the greatest entropy ln K
 _LEAST_CONFIDENCE_DROP = 0.2  # DeYO's threshold

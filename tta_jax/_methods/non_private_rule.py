@@ -6,7 +6,7 @@ them private. They hold a whole batch's gradients, because clipping needs that n
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,10 @@ import dp_jax
 from dp_jax._shared import clip_and_sum, isolated_sum, local_copy, squared_norms, weighted_sum
 from tta_jax._core import class_scores
 from tta_jax._core.adapter import AdapterState
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._methods.method import FullMethod
 from tta_jax._methods.private_rule import uphill
-
-PyTree = Any
 
 _MAX_CLASSES = 2**15  # EATA's average is allocated by `init`, before any logits are seen
 _MAX_COSINE = 0.05

@@ -4,19 +4,16 @@ An example's contribution depends only on that example, public values and earlie
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import optax
 
 from dp_jax._shared import clip_and_sum, local_copy
 from tta_jax._core.adapter import AdapterState
-from tta_jax._core.parameters import Adapted
+from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._core.per_example_rule import PerExampleRule
 from tta_jax._methods.method import FullMethod
-
-PyTree = Any
 
 
 def uphill(adapted: Adapted, gradient: Adapted, rho: float) -> Adapted:

@@ -4,14 +4,11 @@ To add one, write its loss in `losses.py` and a function here. For `dp-tta adapt
 in `_commands/method_names.py`.
 """
 
-from typing import Any
-
 from _dp_io import checks
 from tta_jax._core import parameters
+from tta_jax._core.parameters import PyTree
 from tta_jax._methods import losses
 from tta_jax._methods.method import RELIABLE_ENTROPY, FullMethod, Method
-
-PyTree = Any
 
 
 def tent() -> Method:
@@ -43,11 +40,7 @@ def eata(*, fisher: PyTree = None, beta: float = 2000.0) -> Method:
     beta = checks.non_negative("beta", beta)
     penalty = None if fisher is None else {n: 2 * beta * f for n, f in parameters.by_name(fisher).items()}
     return FullMethod(
-        loss=losses.entropy,
-        margin=RELIABLE_ENTROPY,
-        weighted=True,
-        diverse=True,
-        penalty=penalty,
+        loss=losses.entropy, margin=RELIABLE_ENTROPY, weighted=True, diverse=True, penalty=penalty
     )
 
 

@@ -216,7 +216,7 @@ def test_a_mistake_costs_no_budget_and_no_work(adapt, streams, options, cause):
 
 
 def test_people_are_counted_and_all_their_images_predicted(
-    adapt, golden, photos, monkeypatch, on_every_device
+    adapt, shallow_vit, photos, monkeypatch, on_every_device
 ):
     sizes, adapter_for = [], AdaptOptions.adapter_for
     monkeypatch.setattr(
@@ -225,13 +225,13 @@ def test_people_are_counted_and_all_their_images_predicted(
     (photos / "cat" / "3.png").write_bytes(b"not an image")
     options = ["--epsilon", 10, "--group-by", "folder", "--predictions", "online.csv", *LEDGER]
     with on_every_device():
-        result = adapt("out", *options).json
+        result = adapt("out", *options, model=shallow_vit).json
     assert (result["records"], sizes, result["privacy"]["unit"]) == (3, [3], "person")
     assert accounting.ledger_state("ledger", record="hound")["epsilon"] == result["privacy"]["epsilon"] <= 10
-    before, after = (load_file(folder / "model.safetensors") for folder in (golden / "hf_vit", Path("out")))
+    before, after = (load_file(folder / "model.safetensors") for folder in (shallow_vit, Path("out")))
     assert any((before[name] != after[name]).any() for name in before)
     online = sorted(row[:2] for row in csv.reader(Path("online.csv").read_text().splitlines()[1:]))
-    offline = tta_jax.predict_folder(photos, model=golden / "hf_vit")
+    offline = tta_jax.predict_folder(photos, model=shallow_vit)
     assert online == [[p.path, "" if p.label is None else str(p.class_index)] for p in offline]
     assert "belongs to nobody" in adapt("loose", *options[:4], images="photos/cat").err
 
@@ -244,18 +244,11 @@ def test_a_spent_record_is_an_empty_slot_and_moves_no_other(tiny, golden, photos
         return tiny.apply(params, images[:, ::4, ::4, :1])
 
     classifier, paths = tta_jax.load_classifier(golden / "hf_vit"), sorted(photos.rglob("*.png"))
-    classifier.params, broken = tiny.params, photos / "broken.png"
+    classifier.params, classifier.labels, broken = tiny.params, tuple("abcd"), photos / "broken.png"
     broken.write_bytes(b"not an image")
     privacy = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=2, insecure_seed=0)
     adapter = tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(1.0), privacy=privacy)
-    loop = AdaptLoop(
-        adapter=adapter,
-        classifier=classifier,
-        params=tiny.params,
-        batch_size=2,
-        window=1,
-        on_logits=lambda *_: None,
-    )
+    loop = AdaptLoop(adapter, classifier, photos, "float32", batch_size=2, window=1)
     each = 1 if unit == "images" else 2
     others = [Record("", paths[start : start + each]) for start in range(0, 8, 2)]
 

@@ -20,8 +20,8 @@ from tta_jax._images import batching, discovery
 
 
 @pytest.fixture
-def adapt(run_command, golden, photos, tmp_path):
-    def run(*options, out="out", images=photos, model=golden / "hf_vit"):
+def adapt(run_command, shallow_vit, photos, tmp_path):
+    def run(*options, out="out", images=photos, model=shallow_vit):
         return run_command(main, "adapt", images, "--model", model, "--out", tmp_path / out, *options)
 
     return run
@@ -38,7 +38,7 @@ def contents(folder):
 
 def test_adapt_saves_the_model_and_its_guarantee_and_nothing_else(adapt, golden, photos, tmp_path):
     options = ["--predictions", tmp_path / "online.csv", "--report", tmp_path / "report.svg", "--json"]
-    outcome = adapt("--epsilon", 10, "--batch-size", 4, *options)
+    outcome = adapt("--epsilon", 10, "--batch-size", 4, *options, model=golden / "hf_vit")
     assert "Adapting" in outcome.err
     saved, source = contents(tmp_path / "out"), contents(golden / "hf_vit")
     privacy = json.loads(saved.pop("privacy.json"))
@@ -118,7 +118,7 @@ def test_a_seeded_default_run_repeats_at_any_batch_size_and_says_that_it_is_not_
     assert "987654321" not in text
 
 
-def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, golden, tmp_path, monkeypatch):
+def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, shallow_vit, tmp_path, monkeypatch):
     sizes, read = [], batching.read
     monkeypatch.setattr(batching, "read", lambda *given: sizes.append(given[2]) or read(*given))
     monkeypatch.setattr(batching, "microbatch_size", lambda _: 2)
@@ -128,11 +128,11 @@ def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, golden, tmp_
     adapt(*options, out="pieces")
     assert sizes == [4, 2]
     whole, pieces = (load_file(tmp_path / out / "model.safetensors") for out in ("whole", "pieces"))
-    source = load_file(golden / "hf_vit" / "model.safetensors")
+    source = load_file(shallow_vit / "model.safetensors")
     moved = max(np.abs(whole[name] - source[name]).max() for name in source)
     assert max(np.abs(whole[name] - pieces[name]).max() for name in source) < moved / 1000
-    classifier = tta_jax.load_classifier(golden / "hf_vit")
-    assert AdaptOptions(method="tent", no_privacy=True).steps_per_batch(classifier) == 1
+    original = AdaptOptions(method="tent", no_privacy=True)
+    assert original.read_size_and_window(tta_jax.load_classifier(shallow_vit), None) == (64, 1)
 
 
 def test_eata_with_public_images_and_without_privacy(adapt, golden, tmp_path):

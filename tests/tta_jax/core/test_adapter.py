@@ -21,9 +21,16 @@ FORMS = [None, dp_jax.ClipOnly(clip_norm=0.1, batch_size=8), SEEDED]
 
 
 def tent(model, privacy, **options):
-    return tta_jax.adapter(model.apply, tta_jax.tent(), optax.sgd(0.5, 0.9), privacy=privacy, **options)
+    return shared_tent(model.apply, privacy, **options)
 
 
+@functools.cache
+def shared_tent(apply, privacy, **options):
+    """Equal settings give one adapter, so that `jit` reuses its programs."""
+    return tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(0.5, 0.9), privacy=privacy, **options)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def run(adapter, params, stream, masks=None):
     def step(state, batch):
         return adapter.step(params, state, *batch)
@@ -60,7 +67,7 @@ def test_single_images_through_a_window_equal_whole_batches(tiny, privacy):
 
 @pytest.mark.parametrize("privacy", FORMS)
 def test_masked_and_broken_images_contribute_nothing(tiny, privacy):
-    stream, masks = tiny.images(2, 8), np.tile(np.arange(8) != 3, (2, 1))
+    stream, masks = tiny.images(3, 8), np.tile(np.arange(8) != 3, (3, 1))
     expected, _ = run(tent(tiny, privacy), tiny.params, stream[:, masks[0]])
     stream[:, 3] = np.nan
     assert_close(run(tent(tiny, privacy), tiny.params, stream, masks)[0].adapted, expected.adapted, 2e-5)

@@ -64,23 +64,16 @@ def test_the_step_lowers_for_gpus_and_tpus(tiny, name):
     assert (exported.platforms, exported.nr_devices) == (("cuda", "tpu"), 8)
 
 
-def test_the_commands_use_every_device(run_command, on_every_device, golden, photos, tmp_path, monkeypatch):
+def test_the_commands_use_every_device(
+    run_command, on_every_device, shallow_vit, photos, tmp_path, monkeypatch
+):
     used, split = [], LocalDevices.split
     monkeypatch.setattr(
         LocalDevices, "split", lambda self, tree: used.append(self.count) or split(self, tree)
     )
 
     def run(name):
-        options = [
-            "--model",
-            golden / "hf_vit",
-            "--epsilon",
-            8,
-            "--insecure-seed",
-            0,
-            "--out",
-            tmp_path / name,
-        ]
+        options = ["--model", shallow_vit, "--epsilon", 8, "--insecure-seed", 0, "--out", tmp_path / name]
         assert run_command(main, "adapt", photos, *options).status == 0
         score = run_command(main, "evaluate", photos, "--model", tmp_path / name, "--json").json["score"]
         return score, load_file(tmp_path / name / "model.safetensors")

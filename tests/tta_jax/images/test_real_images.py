@@ -400,7 +400,7 @@ def deflate(dataset):
 
 
 def test_a_deflated_file_is_inflated_only_as_far_as_it_is_needed(classifier, shows, monkeypatch, tmp_path):
-    monkeypatch.setattr("tta_jax._images.formats.dicom_file.MAX_DEFLATED_HEADER", 1000)
+    monkeypatch.setattr("tta_jax._images.formats.dicom.MAX_DEFLATED_HEADER", 1000)
     frames = np.zeros((4000, 48, 40), np.uint8)  # the first alone is longer than that
     frames[0] = np.tile(DIM, (4, 2))
     long = rewritten(dicom(tmp_path / "long.dcm", frames, 8), deflate)

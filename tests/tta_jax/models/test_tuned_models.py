@@ -1,5 +1,6 @@
 """The fast forms of the image models compute what the plain ones do."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -26,29 +27,39 @@ def logits_and_gradient(classifier, params):
     return logits, gradient
 
 
+@pytest.fixture(scope="module")
+def exact(golden):
+    """A golden model's logits and gradient in float32, with the forms that a CPU uses."""
+
+    @functools.cache
+    def compute(name):
+        classifier = tta_jax.load_classifier(golden / name)
+        return logits_and_gradient(classifier, _precision.cast(classifier.params, "float32"))
+
+    return compute
+
+
 def gap(found, expected):
     found, expected = (np.concatenate(jax.tree.leaves(tree), axis=None) for tree in (found, expected))
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", ["hf_vit", "hf_convnext"])
-def test_the_cpu_forms_match_the_library_attention_and_convolution(golden, monkeypatch, name):
+def test_the_cpu_forms_match_the_library_attention_and_convolution(golden, exact, monkeypatch, name):
     classifier = tta_jax.load_classifier(golden / name)
-    ours = logits_and_gradient(classifier, classifier.params)
+    ours = exact(name)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert 0 < gap(ours, logits_and_gradient(classifier, classifier.params)) < 1e-5
 
 
-def test_bfloat16_rounds_logits_and_gradients_a_little(golden):
+def test_bfloat16_rounds_logits_and_gradients_a_little(golden, exact):
     classifier = tta_jax.load_classifier(golden / "hf_vit")
-    exact, rounded = (
-        logits_and_gradient(classifier, _precision.cast(classifier.params, p))
-        for p in ("float32", "bfloat16")
-    )
+    logits, gradient = exact("hf_vit")
+    rounded = logits_and_gradient(classifier, _precision.cast(classifier.params, "bfloat16"))
     assert rounded[0].dtype == np.float32
-    assert 1e-4 < gap(rounded[0], exact[0]) < 0.03
+    assert 1e-4 < gap(rounded[0], logits) < 0.03
     for norm in ("attention_norm", "mlp_norm"):
-        assert 1e-4 < gap(rounded[1]["block_0"][norm], exact[1]["block_0"][norm]) < 0.05
+        assert 1e-4 < gap(rounded[1]["block_0"][norm], gradient["block_0"][norm]) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -78,12 +89,12 @@ def test_adapting_in_bfloat16_saves_the_frozen_weights_unrounded(run_command, go
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache")
-def test_a_second_start_compiles_nothing_and_draws_new_noise(golden, photos, tmp_path):
+def test_a_second_start_compiles_nothing_and_draws_new_noise(shallow_vit, photos, tmp_path):
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     programs, weights = [], []
     for out in (tmp_path / "first", tmp_path / "second"):
-        arguments = ["adapt", photos, "--model", golden / "hf_vit", "--epsilon", "4", "--out", out]
+        arguments = ["adapt", photos, "--model", shallow_vit, "--epsilon", "4", "--out", out]
         command = [sys.executable, "-c", "from tta_jax._cli import main; main()", *arguments]
         finished = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
         assert all(line.startswith("Adapting") for line in finished.stderr.splitlines())

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMMA := ,
 
 .PHONY: install demo test lint docs test-pretrained test-install
 
@@ -32,6 +33,7 @@ test-pretrained:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The stem names one extra, or several joined by commas.
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
-	touch $@
+	touch $(addprefix $(VENV)/.has-,$(subst $(COMMA), ,$*))

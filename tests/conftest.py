@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import hashlib
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_device", jax.devices()[0])
+jax.config.update("jax_traceback_in_locations_limit", 0)  # source lines in programs only slow their lowering
 gc.set_threshold(50_000)  # tracing makes many objects that live long
 
 
@@ -35,6 +37,25 @@ QUICK = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 QUICK = {option: value for option, value in QUICK.items() if _is_known(option, value)}
+
+
+def _reusing_programs(compile_program):
+    """Compiles equal programs once. JAX reuses one only for the same function, and tests make many anew."""
+    compiled = {}
+
+    def compile_once(backend, module, devices, options, host_callbacks=()):
+        if host_callbacks:
+            return compile_program(backend, module, devices, options, host_callbacks)
+        text = module.operation.get_asm(enable_debug_info=False)
+        key = hashlib.sha256(text.encode() + options.SerializeAsString()).digest(), devices
+        if key not in compiled:
+            compiled[key] = compile_program(backend, module, devices, options, host_callbacks)
+        return compiled[key]
+
+    return compile_once
+
+
+compiler.backend_compile_and_load = _reusing_programs(compiler.backend_compile_and_load)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,8 +16,6 @@ from scipy import stats
 import dp_jax
 from dp_jax._audit import distinguisher
 
-pytestmark = pytest.mark.optimised
-
 
 @pytest.fixture
 def audits(benchmark, monkeypatch):
@@ -26,6 +24,7 @@ def audits(benchmark, monkeypatch):
     return module
 
 
+@pytest.mark.optimised
 def test_our_mechanism_stays_under_its_claim_and_half_of_it_is_proved(audits):
     assert 0.5 < audits.of_training(1.0, 1_000_000).epsilon < 1
 
@@ -44,6 +43,7 @@ def test_each_planted_fault_is_caught(audits, fault, trials):
     assert audits.of_training(1.0, trials, fault).epsilon > 1
 
 
+@pytest.mark.optimised
 def test_a_nan_that_spoils_the_other_lanes_of_vmap_is_caught(audits):
     found = audits.of_training(1.0, 30_000, "no isolation")
     assert found.epsilon > 1

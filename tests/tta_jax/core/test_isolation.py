@@ -13,8 +13,6 @@ import dp_jax
 import tta_jax
 from tta_jax._core import per_person_step
 
-pytestmark = pytest.mark.optimised
-
 IMAGES = np.random.default_rng(0).uniform(0.1, 1, (8, 4, 4, 4)).astype(np.float32)
 BLACK = np.where(np.arange(8)[:, None, None, None] == 5, 0, IMAGES)
 
@@ -65,7 +63,9 @@ def assert_same_sum(found, expected):
     assert np.linalg.norm(found - expected) < 1e-5 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.optimised if "few" in name else ()) for name in ADAPTERS]
+)
 def test_a_black_image_changes_no_other_images_contribution_or_prediction(network, params, name):
     adapter = ADAPTERS[name](network)
     step, start = jax.jit(adapter.step), adapter.init(params)

@@ -9,9 +9,7 @@ from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 
 if TYPE_CHECKING:
-    from nvdp_jax import Evaluation, Model, Receiver, Release
-    from nvdp_jax._divergences.empirical import Empirical
-    from nvdp_jax._published.token_divergences import TokenEmpirical
+    from nvdp_jax import Empirical, Evaluation, Model, Receiver, Release, TokenEmpirical
 
 _METRICS = {
     "accuracy": "Accuracy",
@@ -67,7 +65,7 @@ def evaluation_json(found: Evaluation) -> dict[str, Any]:
 
 
 def evaluation(found: Evaluation) -> str:
-    from nvdp_jax._published.token_divergences import TokenEmpirical
+    from nvdp_jax import TokenEmpirical
 
     form = ".1%" if found.metric == "accuracy" else ".3f"
     scores = ", ".join(f"{_METRICS[name]} {value:{form}}" for name, value in found.metrics.items())

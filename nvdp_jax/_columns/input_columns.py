@@ -13,7 +13,7 @@ from nvdp_jax.encoders._inputs import Item
 
 Items = Sequence[Item | None]
 
-_USUAL_TEXT = (  # GLUE's, and "text"
+USUAL_TEXT = (  # GLUE's, and "text"
     ("question", "sentence"),
     ("sentence1", "sentence2"),
     ("question1", "question2"),
@@ -21,7 +21,7 @@ _USUAL_TEXT = (  # GLUE's, and "text"
     ("sentence",),
     ("text",),
 )
-_USUAL_AUDIO = (("audio",), ("path",), ("file",))
+USUAL_AUDIO = (("audio",), ("path",), ("file",))
 
 
 class States(NamedTuple):
@@ -36,10 +36,6 @@ def given(text_columns: Sequence[str] | None, audio_column: str | None) -> Seque
     return text_columns or (() if audio_column is None else [audio_column])
 
 
-def usual(*, audio: bool) -> reading.Choices:
-    return _USUAL_AUDIO if audio else _USUAL_TEXT
-
-
 def columns(
     table: reading.Table, encoder: Encoder, text_columns: Sequence[str] | None, audio_column: str | None
 ) -> Sequence[str]:
@@ -48,8 +44,8 @@ def columns(
     if names := given(text_columns, audio_column):
         return names
     if encoder.audio:
-        return table.first_of(_USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
-    return table.first_of(_USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
+        return table.first_of(USUAL_AUDIO, "'audio', 'path' or 'file'", option="--audio-column")
+    return table.first_of(USUAL_TEXT, "'sentence' or 'text'", option="--text-column")
 
 
 def for_model(

@@ -26,5 +26,5 @@ def read(
         columns = [named]
     else:
         audio = encoder.audio if isinstance(encoder, Encoder) else _load.identify(encoder)[0].audio
-        columns = input_columns.usual(audio=audio)
+        columns = input_columns.USUAL_AUDIO if audio else input_columns.USUAL_TEXT
     return reading.read(data, quoting=quoting, columns=columns)

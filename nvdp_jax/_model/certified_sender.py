@@ -18,7 +18,6 @@ from accounting._shared import costs
 from nvdp_jax._columns.input_columns import Items
 from nvdp_jax._divergences.empirical import Empirical, measure
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._model.sender import Outputs
 from nvdp_jax._networks.pooling import Packed, PoolingNetwork, sender_shapes
 from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.mechanisms import Mechanism
@@ -34,13 +33,13 @@ class _Settings(msgspec.Struct):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CertifiedSender:
-    """A `Sender` whose noise is added after its network, by the network's mechanism."""
+    """Turns an encoder's states into a release. The noise is added after the network, by its mechanism."""
 
     network: PoolingNetwork
     variables: Any = dataclasses.field(repr=False)
     training: PrivacyRecord | None = None  # the guarantee of the weights, if DP-SGD trained them
 
-    always_noisy = False
+    always_noisy = False  # so `no_privacy` can leave the noise out
 
     @property
     def row_shape(self) -> tuple[int, int]:
@@ -53,6 +52,7 @@ class CertifiedSender:
         return self.network.mechanism.cost()
 
     def to_dict(self) -> dict[str, Any]:
+        """Its keys in the model's settings file."""
         network = self.network
         settings = _Settings(network.mechanism.to_dict(), paired=network.paired, averaged=network.averaged)
         training = {"training": self.training.to_dict()} if self.training else {}
@@ -100,9 +100,10 @@ class CertifiedSender:
 
     def outputs(
         self, posterior: Posterior, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Outputs:
+    ) -> tuple[np.ndarray, None]:
+        """The receiver's outputs for one release, and those of a head that reads the clean states, if any."""
         sample, _ = self.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
-        return Outputs(receiver._outputs(sample))
+        return receiver._outputs(sample), None
 
     def measure(self, posterior: Posterior) -> Empirical | None:
         mechanism = self.network.mechanism

@@ -17,11 +17,13 @@ from nvdp_jax._model.certified_sender import CertifiedSender
 from nvdp_jax._model.evaluation import Evaluation
 from nvdp_jax._model.receiver import FOLDER, NO_HEAD, Receiver
 from nvdp_jax._model.release_file import Release
-from nvdp_jax._model.sender import Sender
 from nvdp_jax._privacy.randomised_response import LabelNoise
-from nvdp_jax._published import paper_sender
+from nvdp_jax._published import paper_networks
+from nvdp_jax._published.paper_sender import PaperSender
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
+
+Sender = CertifiedSender | PaperSender
 
 _SENDER = "sender.safetensors"
 _ENCODER = "encoder"
@@ -130,7 +132,7 @@ class Model:
         admission = id_options.admit(
             table,
             columns,
-            labels=(label_column or self.label_column),
+            labels=label_column or self.label_column,
             audio=self._encoder.audio,
             cost=cost,
             delta=sender.record().delta,
@@ -138,7 +140,7 @@ class Model:
 
         items = _only(admission.admitted, self._items(table, columns))
         input_columns.warn_of_copies(items)
-        encoded = sender.encode(self._encoder, items, self._layers)
+        encoded: Any = sender.encode(self._encoder, items, self._layers)
         sample, privacy = sender.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
         labels = None
         if noise:
@@ -204,14 +206,14 @@ class Model:
         items = self._items(table, columns)
         truth = [label for label in labels if label is not None]
         scored = [item for item, label in zip(items, labels, strict=True) if label is not None]
-        encoded = self._sender.encode(self._encoder, scored, self._layers)
+        encoded: Any = self._sender.encode(self._encoder, scored, self._layers)  # once for all draws
         model_metrics, receiver_metrics = [], []
         for draw in messages.progress(range(draws), "Scoring"):
             seed = None if insecure_seed is None else insecure_seed + draw
-            outputs = self._sender.outputs(encoded, reader, no_privacy=no_privacy, insecure_seed=seed)
-            receiver_metrics.append(task.metrics(truth, outputs.receiver))
-            if outputs.own is not None and receiver is None:
-                model_metrics.append(task.metrics(truth, outputs.own))
+            alone, own = self._sender.outputs(encoded, reader, no_privacy=no_privacy, insecure_seed=seed)
+            receiver_metrics.append(task.metrics(truth, alone))
+            if own is not None and receiver is None:
+                model_metrics.append(task.metrics(truth, own))
             else:
                 model_metrics.append(receiver_metrics[-1])
         empirical = self._sender.measure(encoded) if len(truth) > 1 and not no_privacy else None
@@ -262,7 +264,7 @@ class Model:
                 raise ValueError(f"the encoder has no layer {last_layer}")
             if receiver and receiver.model_id != settings.model_id:
                 raise ValueError(f"its model id is not that of {folder / FOLDER}")
-            kind = paper_sender.BY_NAME.get(stored["mechanism"]["name"]) or CertifiedSender
+            kind = PaperSender if stored["mechanism"]["name"] in paper_networks.NAMES else CertifiedSender
         return cls(
             model_id=settings.model_id,
             label_column=settings.label_column,

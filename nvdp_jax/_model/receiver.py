@@ -1,7 +1,7 @@
 """The receiver's half of a model, which reads a release and nothing else."""
 
 import dataclasses
-import functools
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,12 @@ class Receiver:
             )
 
     def _outputs(self, sample: Sample) -> np.ndarray:
-        return outputs(Head(self._task.outputs), self._variables, sample)
+        head, sample = Head(self._task.outputs), jax.tree.map(np.asarray, sample)
+        rows, slots, dim = sample.z.shape
+        outputs = np.empty((rows, head.outputs), np.float32)
+        for part in blocks(rows, max(1, _VALUES_PER_BATCH // (slots * dim))):
+            outputs[part] = _apply(head, self._variables, jax.tree.map(operator.itemgetter(part), sample))
+        return outputs
 
     def save(self, folder: str | Path) -> None:
         """Writes a new folder."""
@@ -113,16 +118,4 @@ class Receiver:
         )
 
 
-def outputs(head: Head, variables: Any, sample: Sample) -> np.ndarray:
-    """The head's outputs for each row, computed a batch at a time."""
-    sample = jax.tree.map(np.asarray, sample)
-    rows, slots, dim = sample.z.shape
-    result, size = np.empty((rows, head.outputs), np.float32), max(1, _VALUES_PER_BATCH // (slots * dim))
-    for part in blocks(rows, size):
-        result[part] = _apply(head, variables, jax.tree.map(lambda field, part=part: field[part], sample))
-    return result
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(head: Head, variables: Any, sample: Sample) -> Any:
-    return head.apply(variables, sample)
+_apply = jax.jit(Head.apply, static_argnums=0)

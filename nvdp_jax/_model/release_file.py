@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from _dp_io import checkpoints, checks, files, formats
+from _dp_io import checkpoints, files, formats
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import paid_for
 from nvdp_jax import _tasks
@@ -24,14 +24,7 @@ class _Metadata(msgspec.Struct):
 
     model_id: str
     privacy: dict[str, Any]
-    labels: dict[str, Any] | None = None  # a task's keys and those of `_LabelSettings`
-
-
-class _LabelSettings(msgspec.Struct):
-    epsilon: float
-
-    def __post_init__(self) -> None:
-        checks.positive("the label epsilon", self.epsilon)
+    labels: dict[str, Any] | None = None  # a task's keys, and "epsilon"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -72,7 +65,7 @@ class Release:
     def load(cls, path: str | Path) -> "Release":
         """Reads a release. One that is damaged or too new raises ValueError."""
         path = Path(path)
-        tensors, metadata = checkpoints.read_tensors(path)
+        tensors, metadata = checkpoints.read_tensors(path, logarithms=["log_pi"])
         if "format_version" not in metadata:
             raise ValueError(f"{path} is not a release made by `nvdp release`")
         formats.check_version(metadata["format_version"], _FORMAT_VERSION, source=path)
@@ -81,11 +74,10 @@ class Release:
                 key: json.loads(metadata[key]) for key in ("privacy", "labels") if key in metadata
             }
         stored = formats.decode(metadata | parsed, _Metadata, source=path)
-        noise = None
-        if stored.labels is not None:
-            epsilon = formats.decode(stored.labels, _LabelSettings, source=path).epsilon
-            noise = LabelNoise(_tasks.from_dict(stored.labels, source=path), epsilon)
         with formats.parsing(path):
+            noise = None
+            if stored.labels is not None:
+                noise = LabelNoise(_tasks.from_dict(stored.labels, source=path), stored.labels["epsilon"])
             sample = _checked_sample(tensors["z"], tensors.get("log_pi"))
             labels = _checked_labels(tensors["labels"], len(sample.z), noise.answers) if noise else None
         privacy = PrivacyRecord.from_dict(stored.privacy, source=path)

@@ -101,12 +101,10 @@ class PublishedOptions:
 
 
 class ForwardPass(NamedTuple):
-    """Everything that one forward pass of a published network gives."""
-
     posterior: Posterior
     sample: Sample
     outputs: jax.Array
-    receiver_outputs: jax.Array  # from the sample alone
+    receiver_outputs: jax.Array | None  # from the sample alone; None if `outputs` already are
     kl: jax.Array
 
 
@@ -153,7 +151,7 @@ class TokenNetwork(nn.Module):
 
     def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> ForwardPass:
         posterior = self.posterior(states, mask)
-        drawn = draw(self.paper, key, posterior)
+        drawn = _draw(self.paper, key, posterior)
         x = self.attention_norm(self.attention(states, drawn))
         x = self.mlp_norm(x + self.mlp_out(nn.gelu(self.mlp_in(x))))
         tokens = jax.tree.map(lambda field: field[:, 1:], posterior)
@@ -201,15 +199,12 @@ class VibNetwork(nn.Module):
 
     def __call__(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> ForwardPass:
         mean, log_std, _ = posterior = self.posterior(states, mask)
-        drawn = draw(self.paper, key, posterior)
-        outputs = self.receiver(drawn)
+        drawn = _draw(self.paper, key, posterior)
         gap, log_ratio = (mean - self.prior[0]) * jnp.exp(-self.prior[1]), 2 * (log_std - self.prior[1])
         kl = jnp.mean(gap**2 + jnp.expm1(log_ratio) - log_ratio, axis=(1, 2)) / 2
         if not self.paper.noisy:
             kl = jnp.zeros_like(kl)
-        return ForwardPass(
-            posterior=posterior, sample=drawn, outputs=outputs, receiver_outputs=outputs, kl=kl
-        )
+        return ForwardPass(posterior, drawn, self.receiver(drawn), receiver_outputs=None, kl=kl)
 
 
 PublishedNetwork = TokenNetwork | VibNetwork
@@ -221,5 +216,5 @@ def network(paper: PublishedOptions, *, outputs: int, width: int, heads: int) ->
     return TokenNetwork(paper, outputs, width, heads)
 
 
-def draw(paper: PublishedOptions, key: jax.Array, posterior: Posterior) -> Sample:
+def _draw(paper: PublishedOptions, key: jax.Array, posterior: Posterior) -> Sample:
     return sample(key, posterior) if paper.noisy else noiseless(posterior)

@@ -1,6 +1,5 @@
-"""The senders of the published models, whose releases have no certificate."""
+"""The sender of the published models, whose releases have no certificate."""
 
-import abc
 import dataclasses
 import functools
 import math
@@ -18,16 +17,13 @@ from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn import tensor_map
 from nvdp_jax._columns.input_columns import Items
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._model.sender import Outputs
 from nvdp_jax._model.stored_settings import NonNegative, Positive
 from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._published import paper_networks
-from nvdp_jax._published.paper_networks import ForwardPass, PublishedNetwork, PublishedOptions
+from nvdp_jax._published.paper_networks import ForwardPass, PublishedNetwork, PublishedOptions, TokenNetwork
 from nvdp_jax._published.token_divergences import TokenEmpirical, measure_tokens
 from nvdp_jax.encoders._encoder import EncodedBatch, Encoder
-
-_NOT_COVERED = "everything: the published model has no certificate"
 
 
 class _Settings(msgspec.Struct, kw_only=True):
@@ -46,8 +42,12 @@ class Encoded(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class PaperSender(abc.ABC):
-    """The part of `Sender` that the published networks share."""
+class PaperSender:
+    """Has the methods of `CertifiedSender`. Its noise is part of its network, so `no_privacy` leaves it in.
+
+    A `TokenNetwork`'s row has a component for the prior and one for each token allowed, and its padding has a
+    weight of 0. A `VibNetwork`'s row is one vector.
+    """
 
     network: PublishedNetwork
     variables: Any = dataclasses.field(repr=False)
@@ -56,19 +56,12 @@ class PaperSender(abc.ABC):
     non_finite_steps: int
 
     @property
-    @abc.abstractmethod
-    def row_shape(self) -> tuple[int, int]: ...
+    def _per_token(self) -> bool:
+        return isinstance(self.network, TokenNetwork)
 
-    @abc.abstractmethod
-    def draw(
-        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
-    ) -> tuple[Sample, PrivacyRecord]:
-        """The noise is part of the network, so `no_privacy` does not remove it."""
-
-    @abc.abstractmethod
-    def outputs(
-        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Outputs: ...
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return (1 + self.max_tokens, self.network.width) if self._per_token else (1, paper_networks.VIB_DIM)
 
     @property
     def always_noisy(self) -> bool:
@@ -81,7 +74,7 @@ class PaperSender(abc.ABC):
             adjacency="replace_one",
             unit="row",
             mechanism=dataclasses.asdict(self.network.paper),
-            not_covered=(_NOT_COVERED,),
+            not_covered=("everything: the published model has no certificate",),
         )
 
     def cost(self) -> NoReturn:
@@ -123,6 +116,34 @@ class PaperSender(abc.ABC):
             batches.append(EncodedBatch(unusable, states, mask=no_tokens, second=no_tokens))
         return Encoded(len(items), batches)
 
+    def draw(
+        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[Sample, PrivacyRecord]:
+        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
+        log_pi = np.full(z.shape[:2], -np.inf, np.float32)
+        for batch, found in self._passes(encoded, insecure_seed):
+            rows, components = len(batch.rows), found.sample.z.shape[1]
+            z[batch.rows, :components] = found.sample.z[:rows]
+            if found.sample.log_pi is not None:
+                log_pi[batch.rows, :components] = found.sample.log_pi[:rows]
+        if not self._per_token:
+            return Sample(jnp.asarray(z)), self.record()
+        z[log_pi == -np.inf] = 0
+        return Sample(jnp.asarray(z), jnp.asarray(log_pi)), self.record()
+
+    def outputs(
+        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        if not self._per_token:
+            sample, _ = self.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
+            return receiver._outputs(sample), None
+        from_release = np.empty((encoded.rows, receiver._task.outputs), np.float32)
+        own = np.empty((encoded.rows, self.network.outputs), np.float32)
+        for batch, found in self._passes(encoded, insecure_seed):
+            from_release[batch.rows] = receiver._outputs(found.sample)[: len(batch.rows)]
+            own[batch.rows] = found.outputs[: len(batch.rows)]
+        return from_release, own
+
     def measure(self, encoded: Encoded) -> TokenEmpirical | None:
         if not self.always_noisy:
             return None
@@ -140,67 +161,10 @@ class PaperSender(abc.ABC):
     def _passes(
         self, encoded: Encoded, insecure_seed: int | None
     ) -> Iterator[tuple[EncodedBatch, ForwardPass]]:
-        """Each batch, with the network's forward pass on it."""
         random = np.random.default_rng(insecure_seed)
         for batch in encoded.batches:
             key = jax.random.key(random.integers(2**31))
             yield batch, jax.device_get(_pass(self.network, self.variables, key, batch.states, batch.mask))
-
-
-class TokenSender(PaperSender):
-    """NVDP. A row has a component for the prior and one for each token allowed. Padding has a weight of 0."""
-
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        return 1 + self.max_tokens, self.network.width
-
-    def draw(
-        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
-    ) -> tuple[Sample, PrivacyRecord]:
-        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
-        log_pi = np.full(z.shape[:2], -np.inf, np.float32)
-        for batch, found in self._passes(encoded, insecure_seed):
-            drawn: Any = found.sample
-            rows, components = len(batch.rows), drawn.z.shape[1]
-            z[batch.rows, :components] = drawn.z[:rows]
-            log_pi[batch.rows, :components] = drawn.log_pi[:rows]
-        z[log_pi == -np.inf] = 0
-        return Sample(jnp.asarray(z), jnp.asarray(log_pi)), self.record()
-
-    def outputs(
-        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Outputs:
-        from_release = np.empty((encoded.rows, receiver._task.outputs), np.float32)
-        own = np.empty((encoded.rows, self.network.outputs), np.float32)
-        for batch, found in self._passes(encoded, insecure_seed):
-            from_release[batch.rows] = receiver._outputs(found.sample)[: len(batch.rows)]
-            own[batch.rows] = found.outputs[: len(batch.rows)]
-        return Outputs(from_release, own)
-
-
-class VibSender(PaperSender):
-    """The Gaussian-only baseline. A row is one vector, and the network's head reads nothing else."""
-
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        return 1, paper_networks.VIB_DIM
-
-    def draw(
-        self, encoded: Encoded, *, no_privacy: bool, insecure_seed: int | None
-    ) -> tuple[Sample, PrivacyRecord]:
-        z = np.zeros((encoded.rows, *self.row_shape), np.float32)
-        for batch, found in self._passes(encoded, insecure_seed):
-            z[batch.rows] = found.sample.z[: len(batch.rows)]
-        return Sample(jnp.asarray(z)), self.record()
-
-    def outputs(
-        self, encoded: Encoded, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
-    ) -> Outputs:
-        sample, _ = self.draw(encoded, no_privacy=no_privacy, insecure_seed=insecure_seed)
-        return Outputs(receiver._outputs(sample))
-
-
-BY_NAME: dict[str, type[PaperSender]] = {"paper": TokenSender, "vib": VibSender}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from _dp_io import checks
 from nvdp_jax._divergences import pairwise
 from nvdp_jax._divergences.empirical import Empirical, measure_groups
-from nvdp_jax._privacy.limits import check_order
-from nvdp_jax._privacy.posteriors import Posterior, check_shapes
+from nvdp_jax._privacy.posteriors import Posterior
 
 # The papers evaluate in batches of this many rows, and compare only within a batch.
 _PAPERS_BATCH = 16
@@ -44,13 +42,9 @@ def measure_tokens(
 ) -> TokenEmpirical:
     """Compares every pair of `rows`, each a clipped `Posterior[K_i, d]` with its prior and no padding.
 
-    A NaN counts as infinite. Either every row has a `log_alpha` or none has. `padded_slots` bears only on
-    `papers_average`. Rows that share a length are copied once.
-
-    Raises:
-        ValueError: If there are fewer than two rows, or they differ in anything but length.
+    A NaN counts as infinite. There are two rows or more, and either all have a `log_alpha` or none has.
+    `padded_slots` bears only on `papers_average`. Rows that share a length are copied once.
     """
-    order, delta = check_order(order), checks.probability("delta", delta)
     average = papers_average(rows, order=order, padded_slots=padded_slots)
     by_length = collections.defaultdict(list)
     for row in rows:
@@ -79,11 +73,8 @@ def papers_average(rows: Sequence[Posterior], *, order: float, padded_slots: int
     A diverged row, with a NaN or an infinite parameter, makes it infinite, since skipping that row's terms
     would report a small value.
     """
-    excess = check_order(order) - 1
-    _check_rows(rows)
-    components = max(len(row.mean) for row in rows)
-    if padded_slots is not None:
-        components = checks.integer("padded_slots", padded_slots, least=components)
+    excess = order - 1
+    components = padded_slots or max(len(row.mean) for row in rows)
     if any(map(_diverged, rows)):
         return math.inf
     greatest = 0.0
@@ -99,17 +90,6 @@ def papers_average(rows: Sequence[Posterior], *, order: float, padded_slots: int
         np.fill_diagonal(values, 0)
         greatest = max(greatest, float(np.where(np.isnan(values), np.inf, values).max()))
     return greatest
-
-
-def _check_rows(rows: Sequence[Posterior]) -> None:
-    if isinstance(rows, Posterior) or len(rows) < 2:
-        raise ValueError("rows must be a sequence of two rows or more, each a Posterior[K, d]")
-    for index, row in enumerate(rows):
-        check_shapes(row)
-        if row.mean.shape[1:] != rows[0].mean.shape[-1:]:
-            raise ValueError(f"every row needs shape [K, d] with one d, but row {index} has {row.mean.shape}")
-        if (row.log_alpha is None) != (rows[0].log_alpha is None):
-            raise ValueError("log_alpha must be given for every row, or for none")
 
 
 def _diverged(row: Posterior) -> bool:

@@ -18,7 +18,7 @@ from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork
 from nvdp_jax._privacy.limits import Sampler
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._tasks import Loss
-from nvdp_jax._training import loop
+from nvdp_jax._training.optimisation import is_finite, warm_up_then_decay
 
 _DRAWS = 8  # of noise for each row of a batch; they cost little beside the row's tokens
 _KL_WEIGHT = 1e-3
@@ -79,10 +79,10 @@ class CertifiedObjective:
 
 def adamw(peak_rate: float, steps: int) -> optax.GradientTransformation:
     # Flattened, AdamW compiles as one kernel instead of one for each tensor.
-    return optax.flatten(optax.adamw(loop.warm_up_then_decay(peak_rate, steps), weight_decay=_WEIGHT_DECAY))
+    return optax.flatten(optax.adamw(warm_up_then_decay(peak_rate, steps), weight_decay=_WEIGHT_DECAY))
 
 
 def trained_weights(params: Any, constants: Any) -> Weights:
-    if not loop.is_finite(params):
+    if not is_finite(params):
         raise ValueError("training gave weights that are not finite; check the encoder's checkpoint")
     return Weights({"params": params["sender"], "constants": constants}, {"params": params["head"]})

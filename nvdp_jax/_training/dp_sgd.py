@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ import numpy as np
 import optax
 
 import dp_jax
+from _dp_io import messages
 from _dp_io.privacy_record import PrivacyRecord
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._networks.pooling import Packed, unit_size
 from nvdp_jax._privacy.limits import Sampler
-from nvdp_jax._training import loop
 from nvdp_jax._training.certified_objective import (
     CertifiedObjective,
     TokenBatch,
@@ -25,6 +25,7 @@ from nvdp_jax._training.certified_objective import (
     trained_weights,
 )
 from nvdp_jax._training.dp_sgd_examples import PrivateExamples
+from nvdp_jax._training.optimisation import State, update
 
 _EPOCHS = 20
 _BATCHES_AN_EPOCH, _LARGEST_BATCH = 8, 4096
@@ -38,11 +39,6 @@ _NOT_COVERED = (
     "whatever the encoder learned in its own training",
     "warnings, refusals, scores and running times that the operator sees",
 )
-
-
-class _State(NamedTuple):
-    params: Any
-    optimiser: optax.OptState
 
 
 def plan(rows: int, *, epsilon: float, delta: float, epochs: int | None, seed: int | None) -> dp_jax.Plan:
@@ -80,13 +76,10 @@ def fit(objective: CertifiedObjective, examples: PrivateExamples, plan: dp_jax.P
     centre = _centre(plan, batches, plan.steps - steps, width, devices)
     constants = {"centre": centre, "scale": np.ones((), np.float32)}
     sampler_at = objective.sampler_schedule(steps)
-
-    def step(state: _State, index: int, batch: dp_jax.Batch) -> _State:
-        return _step(plan, objective, state, batch, constants=constants, sampler=sampler_at(index))
-
     params, _ = objective.init(width, np.random.default_rng(plan.insecure_seed).integers(2**31))
-    state = devices.copy(_State(params, _optimiser(plan).init(params)))
-    state = loop.run_steps(step, state, batches, total=steps)
+    state = devices.copy(State(params, _optimiser(plan).init(params)))
+    for index, batch in enumerate(messages.progress(batches, "Training", total=steps)):
+        state = _step(plan, objective, state, batch, constants=constants, sampler=sampler_at(index))
     return trained_weights(devices.collect(state.params), constants)
 
 
@@ -102,12 +95,12 @@ def _optimiser(plan: dp_jax.Plan) -> optax.GradientTransformation:
 def _step(
     plan: dp_jax.Plan,
     objective: CertifiedObjective,
-    state: _State,
+    state: State,
     batch: dp_jax.Batch,
     *,
     constants: Any,
     sampler: Sampler,
-) -> _State:
+) -> State:
     def loss(params: Any, row: PrivateExamples, key: jax.Array) -> jax.Array:
         # A batch of one row, in which each text's mean state is one token.
         texts = np.arange(len(row.means))
@@ -119,8 +112,7 @@ def _step(
         return row.usable * objective.loss(params, key, alone, constants=constants, sampler=sampler)
 
     grad = plan.clipped_grad(loss, microbatch_size=_MICROBATCH_SIZE * LocalDevices().count, with_key=True)
-    updates, optimiser = _optimiser(plan).update(grad(state.params, batch), state.optimiser, state.params)
-    return _State(optax.apply_updates(state.params, updates), optimiser)
+    return update(_optimiser(plan), state, grad(state.params, batch))
 
 
 def _centre(
@@ -138,10 +130,10 @@ def _centre(
         return row.usable * jnp.sum(point * unit_size(row.means).mean(axis=0)) / math.sqrt(width)
 
     grad, mean, origin = plan.clipped_grad(loss), plan.private_mean(), jnp.zeros(width)
-    update = jax.jit(lambda state, batch: mean.update(grad(origin, batch), state))
+    noisy_mean = jax.jit(lambda state, batch: mean.update(grad(origin, batch), state))
     state, estimate = devices.copy(mean.init(origin)), np.zeros(width, np.float32)
     for batch in itertools.islice(batches, steps):
-        batch_mean, state = update(state, batch)
+        batch_mean, state = noisy_mean(state, batch)
         estimate += np.asarray(batch_mean) / steps
     # James-Stein shrinkage: with few rows the estimate is mostly noise, and a centre of 0 is better.
     noise_square = width * (plan.noise_multiplier * plan.clip_norm / plan.batch_size) ** 2 / steps

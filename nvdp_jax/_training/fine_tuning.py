@@ -17,8 +17,8 @@ import optax
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns import input_columns
-from nvdp_jax._training import loop
 from nvdp_jax._training.fine_tuning_objectives import Objective
+from nvdp_jax._training.optimisation import State, update, warm_up_then_decay
 from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, LengthBucket, Transformer, by_length
 
 _BATCH_SIZE = 32
@@ -33,11 +33,6 @@ class Tuned(NamedTuple):
     encoder: Encoder
     params: Any
     non_finite_steps: int
-
-
-class _State(NamedTuple):
-    params: Any  # under "encoder" and "network"
-    optimiser: optax.ApplyIfFiniteState
 
 
 def default_rate(width: int, *, frozen: bool) -> float:
@@ -72,22 +67,25 @@ def tune(
         _frozen_forward(encoder, items, layers) if frozen else _live_forward(encoder, items, layers, devices)
     )
 
-    def run(params: Any, microbatch: LengthBucket, remaining: float) -> tuple[jax.Array, Callable[[], Any]]:
-        """A microbatch's summed validation loss, and a function that gives its summed gradient."""
+    def differentiate(params: Any, microbatch: LengthBucket, remaining: float) -> tuple[Any, Any, Any, Any]:
+        """What `_gradient` gives for a microbatch, and the encoder's backward pass."""
         states, mask, backward = forward(params["encoder"], microbatch)
         # The network is slow to compile and quick to run, so lengths are padded to a power of two.
         padding = ((0, 0), (0, 2 ** math.ceil(math.log2(microbatch.length)) - microbatch.length))
         states, mask = jnp.pad(states, (*padding, (0, 0))), np.pad(mask, padding)
         targets = np.pad(goals[microbatch.rows], ((0, microbatch.size - len(microbatch.rows)), (0, 0)))
-        batch = devices.split((states, mask, targets))
+        batch, seed = devices.split((states, mask, targets)), random.integers(2**31)
         loss, of_network, of_states = _gradient(
-            objective, frozen, params["network"], batch, seed=random.integers(2**31), remaining=remaining
+            objective, frozen, params["network"], batch, seed=seed, remaining=remaining
         )
-        return loss, lambda: {"encoder": backward(of_states), "network": of_network}
+        return loss, of_network, of_states, backward
 
-    def step(state: _State, _: int, numbered: tuple[int, list[LengthBucket]]) -> _State:
-        count, batch = numbered
-        gradients = (run(state.params, microbatch, 1 - count / steps)[1]() for microbatch in batch)
+    def gradient(params: Any, microbatch: LengthBucket, remaining: float) -> Any:
+        _, of_network, of_states, backward = differentiate(params, microbatch, remaining)
+        return {"encoder": backward(of_states), "network": of_network}
+
+    def step(state: State, batch: list[LengthBucket], count: int) -> State:
+        gradients = (gradient(state.params, microbatch, 1 - count / steps) for microbatch in batch)
         total, size = functools.reduce(_add, gradients), sum(len(microbatch.rows) for microbatch in batch)
         # Waiting keeps later steps, each with a gradient as large as the encoder, from queueing up.
         return jax.block_until_ready(_update(state, total, rows=size, rate=rate, count=count, steps=steps))
@@ -96,33 +94,29 @@ def tune(
     params: Any = devices.copy({"encoder": None if frozen else jax.tree.map(jnp.array, encoder.params)})
     states, mask, _ = forward(params["encoder"], epoch_batches[0][0][0])
     params["network"] = jax.jit(objective.init)(jax.random.key(random.integers(2**31)), states, mask)
-    state = devices.copy(_State(params, _optimiser(rate, count=0, steps=steps).init(params)))
+    state = devices.copy(State(params, _optimiser(rate, count=0, steps=steps).init(params)))
     taken, best_params, best_loss, best_epoch = 0, None, math.inf, 0
     for epoch, batches in enumerate(epoch_batches, 1):
-        numbered = list(enumerate(batches, taken))
-        state = loop.run_steps(step, state, numbered, description=f"Epoch {epoch} of {epochs}")
-        taken += len(batches)
+        for batch in messages.progress(batches, f"Epoch {epoch} of {epochs}"):
+            state = step(state, batch, taken)
+            taken += 1
         if stops_early:
             microbatches = _microbatches(random, held_out, lengths, devices)
-            loss = sum(float(run(state.params, microbatch, 0.0)[0]) for microbatch in microbatches)
+            loss = sum(float(differentiate(state.params, microbatch, 0.0)[0]) for microbatch in microbatches)
             if loss < best_loss:
                 best_params, best_loss, best_epoch = jax.tree.map(jnp.array, state.params), loss, epoch
             elif epoch - best_epoch == _PATIENCE:
                 break
     skipped = int(state.optimiser.total_notfinite)
-    _report_skipped(skipped, taken)
-    params = devices.collect(best_params or state.params)
-    tuned = encoder if frozen else dataclasses.replace(encoder, params=params["encoder"])
-    return Tuned(tuned, params["network"], skipped)
-
-
-def _report_skipped(skipped: int, steps: int) -> None:
-    if skipped == steps:
+    if skipped == taken:
         raise ValueError("no training step had a finite gradient; check the encoder's checkpoint")
     if skipped:
         messages.warn(
-            f"{skipped} of {steps} training steps had a gradient that was not finite, and were skipped"
+            f"{skipped} of {taken} training steps had a gradient that was not finite, and were skipped"
         )
+    params = devices.collect(best_params or state.params)
+    tuned = encoder if frozen else dataclasses.replace(encoder, params=params["encoder"])
+    return Tuned(tuned, params["network"], skipped)
 
 
 def _microbatches(
@@ -214,7 +208,7 @@ def _optimiser(rate: float, *, count: int, steps: int) -> optax.GradientTransfor
     """The optimiser at step `count`. That includes skipped steps, which optax's own count leaves out."""
 
     def clipped_adam(peak: float) -> optax.GradientTransformation:
-        schedule = loop.warm_up_then_decay(peak, steps)
+        schedule = warm_up_then_decay(peak, steps)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(lambda _: schedule(count)))
 
     def groups(params: Any) -> Any:
@@ -227,7 +221,5 @@ def _optimiser(rate: float, *, count: int, steps: int) -> optax.GradientTransfor
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _update(state: _State, total: Any, *, rows: int, rate: float, count: int, steps: int) -> _State:
-    mean = optax.tree.scale(1 / rows, total)
-    updates, optimiser = _optimiser(rate, count=count, steps=steps).update(mean, state.optimiser)
-    return _State(optax.apply_updates(state.params, updates), optimiser)
+def _update(state: State, total: Any, *, rows: int, rate: float, count: int, steps: int) -> State:
+    return update(_optimiser(rate, count=count, steps=steps), state, optax.tree.scale(1 / rows, total))

@@ -1,7 +1,10 @@
-"""The networks that `fine_tuning` trains above an encoder, each with its loss."""
+"""The networks that `fine_tuning` trains above an encoder, each with its loss.
+
+Parameters under "receiver" have a faster rate of their own. `remaining` is the share of steps still to come.
+"""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -11,17 +14,6 @@ from nvdp_jax._published.paper_networks import PublishedNetwork, TokenNetwork
 from nvdp_jax._tasks import Loss
 
 Losses = tuple[jax.Array, jax.Array]  # for each row: the loss for training, and that for choosing an epoch
-
-
-class Objective(Protocol):
-    """A hashable network with its loss. Its parameters under "receiver" have a faster rate of their own."""
-
-    def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any: ...
-
-    def losses(
-        self, params: Any, key: jax.Array, states: jax.Array, mask: jax.Array, goals: Any, remaining: float
-    ) -> Losses:
-        """`remaining` is the share of the training steps that is still to come."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,27 +43,20 @@ class PaperObjective:
     loss: Loss
 
     def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
-        return self.network.init(key, key, states, mask)["params"]
+        params = self.network.init(key, key, states, mask)["params"]
+        if isinstance(self.network, TokenNetwork):
+            return self.network.centred(params, states, mask)
+        return params
 
     def losses(
         self, params: Any, key: jax.Array, states: jax.Array, mask: jax.Array, goals: Any, remaining: float
     ) -> Losses:
         found: Any = self.network.apply({"params": params}, key, states, mask)
         task_loss = self.loss(found.outputs, goals)
-        kl = remaining * self.network.paper.kl_weight * found.kl
-        return task_loss + kl + self._receiver_loss(found, goals), task_loss
+        total = task_loss + remaining * self.network.paper.kl_weight * found.kl
+        if found.receiver_outputs is not None:
+            total += self.loss(found.receiver_outputs, goals)
+        return total, task_loss
 
-    def _receiver_loss(self, found: Any, goals: jax.Array) -> jax.Array | float:
-        return 0.0  # the network's own head is the receiver
 
-
-class TokenObjective(PaperObjective):
-    """For the token-level network, which has pseudo-counts to centre and a separate receiver to train."""
-
-    network: TokenNetwork
-
-    def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
-        return self.network.centred(super().init(key, states, mask), states, mask)
-
-    def _receiver_loss(self, found: Any, goals: jax.Array) -> jax.Array:
-        return self.loss(found.receiver_outputs, goals)
+Objective = LinearProbe | PaperObjective

@@ -3,17 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-import optax
 
+from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns.input_columns import States
 from nvdp_jax._networks.pooling import Packed
 from nvdp_jax._privacy.limits import Sampler
-from nvdp_jax._training import loop
 from nvdp_jax._training.certified_objective import (
     CertifiedObjective,
     TokenBatch,
@@ -21,18 +20,13 @@ from nvdp_jax._training.certified_objective import (
     adamw,
     trained_weights,
 )
+from nvdp_jax._training.optimisation import State, update
 
 _EPOCHS = 8
 _LEAST_STEPS = 300  # a small table needs more passes
 _BATCH_SIZE = 64
 _LEARNING_RATE = 5e-3
 _DROPOUT = 0.15
-
-
-class _State(NamedTuple):
-    params: Any
-    optimiser: optax.OptState
-    key: jax.Array
 
 
 def fit(
@@ -52,15 +46,15 @@ def fit(
     capacity = devices.multiple(lengths[batches].sum(axis=1).max())
     constants = _standardiser([row.values for row in states])
     sampler_at = objective.sampler_schedule(steps)
-
-    def step(state: _State, index: int, rows: np.ndarray) -> _State:
+    state, key = devices.copy(_init(objective, width, random.integers(2**31)))
+    for index, rows in enumerate(messages.progress(batches, "Training")):
         dropout = (random.random((len(rows), width)) >= _DROPOUT) / np.float32(1 - _DROPOUT)
         tokens = devices.split(_packed([states[row] for row in rows], capacity))
         batch = TokenBatch(tokens, goals[rows], dropout)
-        return _step(objective, state, batch, constants=constants, sampler=sampler_at(index), steps=steps)
-
-    state = devices.copy(_init(objective, width, random.integers(2**31)))
-    return trained_weights(devices.collect(loop.run_steps(step, state, batches).params), constants)
+        state, key = _step(
+            objective, state, key, batch, constants=constants, sampler=sampler_at(index), steps=steps
+        )
+    return trained_weights(devices.collect(state.params), constants)
 
 
 def task_agnostic_goals(states: Sequence[States]) -> np.ndarray:
@@ -72,25 +66,25 @@ def task_agnostic_goals(states: Sequence[States]) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(objective: CertifiedObjective, width: int, seed: int) -> _State:
+def _init(objective: CertifiedObjective, width: int, seed: int) -> tuple[State, jax.Array]:
     params, key = objective.init(width, seed)
-    return _State(params, adamw(_LEARNING_RATE, steps=1).init(params), key)  # the same for any `steps`
+    return State(params, adamw(_LEARNING_RATE, steps=1).init(params)), key  # the same for any `steps`
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(
     objective: CertifiedObjective,
-    state: _State,
+    state: State,
+    key: jax.Array,
     batch: TokenBatch,
     *,
     constants: Any,
     sampler: Sampler,
     steps: int,
-) -> _State:
-    key, noise_key = jax.random.split(state.key)
+) -> tuple[State, jax.Array]:
+    key, noise_key = jax.random.split(key)
     gradient = jax.grad(objective.loss)(state.params, noise_key, batch, constants=constants, sampler=sampler)
-    updates, optimiser = adamw(_LEARNING_RATE, steps).update(gradient, state.optimiser, state.params)
-    return _State(optax.apply_updates(state.params, updates), optimiser, key)
+    return update(adamw(_LEARNING_RATE, steps), state, gradient), key
 
 
 def _standardiser(states: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -8,17 +8,17 @@ from typing import Any
 from _dp_io.tables import reading
 from nvdp_jax._columns import input_columns, label_columns, training_table
 from nvdp_jax._model.certified_sender import CertifiedSender
-from nvdp_jax._model.model import Model
+from nvdp_jax._model.model import Model, Sender
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._model.sender import Sender
 from nvdp_jax._networks.pooling import Head, PoolingNetwork
-from nvdp_jax._published import paper_networks, paper_sender
+from nvdp_jax._published import paper_networks
 from nvdp_jax._published.paper_networks import PublishedOptions
+from nvdp_jax._published.paper_sender import PaperSender
 from nvdp_jax._tasks import Task, squared_error
 from nvdp_jax._training import dp_sgd, dp_sgd_examples, examples, fine_tuning, frozen_encoder
 from nvdp_jax._training.certified_objective import CertifiedObjective
 from nvdp_jax._training.examples import Examples
-from nvdp_jax._training.fine_tuning_objectives import LinearProbe, Objective, PaperObjective, TokenObjective
+from nvdp_jax._training.fine_tuning_objectives import LinearProbe, Objective, PaperObjective
 from nvdp_jax._training.options import TrainingOptions
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
@@ -26,7 +26,6 @@ from nvdp_jax.encoders._encoder import Encoder
 _FINE_TUNING_EPOCHS = 3
 _PAPERS_EPOCHS = 10
 _PAPERS_TOKENS = 128
-_PAPER_OBJECTIVES = {"paper": TokenObjective, "vib": PaperObjective}
 
 
 def train_model(data: reading.Data, encoder: str | Path | Encoder, options: TrainingOptions) -> Model:
@@ -112,8 +111,8 @@ class _Trainer:
         network = paper_networks.network(
             paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads
         )
-        tuned = self._tune(usable, _PAPER_OBJECTIVES[paper.name](network, task.loss), _PAPERS_EPOCHS)
-        sender = paper_sender.BY_NAME[paper.name](
+        tuned = self._tune(usable, PaperObjective(network, task.loss), _PAPERS_EPOCHS)
+        sender = PaperSender(
             network=network,
             variables={"params": tuned.params},
             max_tokens=encoder.max_tokens,

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from _dp_io import checks
+from _dp_io import checks, messages
 from _dp_io.tables import reading
 from nvdp_jax._columns import label_columns
 from nvdp_jax._model.receiver import Receiver
@@ -17,18 +17,13 @@ from nvdp_jax._model.release_file import Release
 from nvdp_jax._networks.pooling import Head
 from nvdp_jax._privacy.posteriors import Sample
 from nvdp_jax._tasks import Loss, Scores
-from nvdp_jax._training import loop
+from nvdp_jax._training.optimisation import State, is_finite, update
 
 _BATCH_SIZE = 256
 _STEPS = 800
 _PRIOR_PRECISION = 2.5  # of the Gaussian prior on each weight
 _OPTIMISER = optax.flatten(optax.adam(optax.linear_schedule(1e-2, 0.0, _STEPS)))
 _OWN_LABELS = "the labels that the head was fitted with"
-
-
-class _State(NamedTuple):
-    variables: Any
-    optimiser: optax.OptState
 
 
 def fit(
@@ -71,7 +66,7 @@ def fit(
         chosen, rows = release._label_noise.task, np.arange(len(release))
         loss, goals = release._label_noise.objective(release.labels)
     sample = jax.tree.map(lambda field: np.asarray(field)[rows], release.sample)
-    variables = fit_head(sample, goals, loss, seed=seed)
+    variables = _fit_head(sample, goals, loss, seed=seed)
     privacy = release.privacy
     if labels is not None:
         privacy = dataclasses.replace(privacy, not_covered=(_OWN_LABELS, *privacy.not_covered))
@@ -109,37 +104,34 @@ def _release_rows(table: reading.Table, labels: Sequence[Any], size: int) -> Seq
     return places
 
 
-def fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any:
+def _fit_head(sample: Sample, goals: np.ndarray, loss: Loss, *, seed: int) -> Any:
     """The variables of a `Head` at the posterior mode. The Gaussian prior matters when there are few rows."""
     random, head = np.random.default_rng(seed), Head(goals.shape[1])
 
     def take(index: np.ndarray) -> Sample:
         return jax.tree.map(lambda field: field[index], sample)
 
-    variables = jax.jit(head.init)(jax.random.key(random.integers(2**31)), take(np.zeros(1, int)))
+    variables = _init(head, jax.random.key(random.integers(2**31)), take(np.zeros(1, int)))
     # Noisy regression goals have a large variance, and are that much weaker as evidence.
     variance = max(float(goals.var()), 1.0) if head.outputs == 1 else 1.0
     penalty = _PRIOR_PRECISION * variance / len(goals)
-
-    def step(state: _State, _: int, rows: np.ndarray) -> _State:
-        return _step(head, loss, state, take(rows), goals[rows], penalty)
-
-    batches = random.integers(len(goals), size=(_STEPS, _BATCH_SIZE))
-    state = loop.run_steps(
-        step, _State(variables, _OPTIMISER.init(variables)), batches, description="Fitting"
-    )
-    if not loop.is_finite(state.variables):
+    state = State(variables, _OPTIMISER.init(variables))
+    for rows in messages.progress(random.integers(len(goals), size=(_STEPS, _BATCH_SIZE)), "Fitting"):
+        state = _step(head, loss, state, take(rows), goals[rows], penalty)
+    if not is_finite(state.params):
         raise ValueError(
             "fitting gave weights that are not finite; the release's labels are too noisy to use"
         )
-    return state.variables
+    return state.params
+
+
+_init = jax.jit(Head.init, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(head: Head, loss: Loss, state: _State, sample: Sample, goals: jax.Array, penalty: float) -> _State:
+def _step(head: Head, loss: Loss, state: State, sample: Sample, goals: jax.Array, penalty: float) -> State:
     def mean_loss(variables: Any) -> jax.Array:
         outputs: Any = head.apply(variables, sample)
         return loss(outputs, goals).mean() + penalty * optax.tree.norm(variables, squared=True) / 2
 
-    updates, optimiser = _OPTIMISER.update(jax.grad(mean_loss)(state.variables), state.optimiser)
-    return _State(optax.apply_updates(state.variables, updates), optimiser)
+    return update(_OPTIMISER, state, jax.grad(mean_loss)(state.params))

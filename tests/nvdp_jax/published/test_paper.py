@@ -17,7 +17,7 @@ from nvdp_jax._published import paper_networks
 from nvdp_jax._published.paper_networks import PublishedOptions
 from nvdp_jax._tasks import squared_error
 from nvdp_jax._training import fine_tuning
-from nvdp_jax._training.fine_tuning_objectives import LinearProbe, TokenObjective
+from nvdp_jax._training.fine_tuning_objectives import LinearProbe, PaperObjective
 from nvdp_jax.encoders._load import load
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -50,7 +50,7 @@ def test_each_clipping_rule_acts_alone(skipped):
 
 @pytest.fixture(scope="module")
 def started():
-    objective = TokenObjective(paper_networks.network(CLIPPED, outputs=2, width=12, heads=3), squared_error)
+    objective = PaperObjective(paper_networks.network(CLIPPED, outputs=2, width=12, heads=3), squared_error)
     return objective, jax.jit(objective.init)(KEY, STATES, MASK)
 
 
@@ -116,11 +116,16 @@ def reviews(digits):
     ]
 
 
+def distance_from_bert(folder):
+    gaps = jax.tree.map(np.subtract, load(folder).params, load("bert").params)
+    return np.linalg.norm([np.linalg.norm(gap) for gap in jax.tree.leaves(gaps)])
+
+
 def test_the_papers_model_learns_and_every_output_says_it_has_no_certificate(run_command):
     for name, digits in {"train": range(8), "test": [8, 9]}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, reviews(digits))))
     options = ["--mechanism", "paper", "--mean-norm", 3, "--alpha-max", 1]
-    options += ["--epochs", 100, "--insecure-seed", 0]
+    options += ["--epochs", 30, "--learning-rate", 6e-3, "--insecure-seed", 0]
     assert (
         "no certificate"
         in run_command(main, "train", "train.jsonl", "--encoder", "bert", "--out", "m", *options).out
@@ -128,7 +133,7 @@ def test_the_papers_model_learns_and_every_output_says_it_has_no_certificate(run
     record = json.loads(Path("m/privacy.json").read_bytes())
     assert (record["private"], record["epsilon"]) == (False, None)
     assert "no certificate" in record["not_covered"][0]
-    assert optax.tree.norm(optax.tree.sub(load("m/encoder").params, load("bert").params)) > 0.1
+    assert distance_from_bert("m/encoder") > 0.1
 
     assert "no certificate" in run_command(main, "evaluate", "test.jsonl", "--model", "m").out
     found = run_command(main, "evaluate", "test.jsonl", "--model", "m", "--json", "--insecure-seed", 0).json
@@ -154,13 +159,17 @@ def test_the_papers_model_learns_and_every_output_says_it_has_no_certificate(run
     )
 
 
-@pytest.mark.parametrize("options", [{"mechanism": "vib"}, {"mechanism": "paper", "no_privacy": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mechanism": "vib", "epochs": 120},
+        {"mechanism": "paper", "no_privacy": True, "epochs": 30, "learning_rate": 6e-3},
+    ],
+)
 def test_the_baselines_learn_on_a_frozen_encoder(options):
-    model = nvdp_jax.train(
-        reviews(range(8)), encoder="bert", freeze=True, epochs=120, insecure_seed=0, **options
-    )
+    model = nvdp_jax.train(reviews(range(8)), encoder="bert", freeze=True, insecure_seed=0, **options)
     model.save("m")
-    assert optax.tree.norm(optax.tree.sub(load("m/encoder").params, load("bert").params)) == 0
+    assert distance_from_bert("m/encoder") == 0
     found = nvdp_jax.Model.load("m").evaluate(reviews([8, 9]), draws=5, insecure_seed=0)
     assert (found.score > 0.85, found.certified.private) == (True, False)
     if options["mechanism"] == "vib":

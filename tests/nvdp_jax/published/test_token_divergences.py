@@ -109,21 +109,3 @@ def test_a_diverged_row_counts_as_infinite(field):
     rows[1][field][1:] = np.nan
     found = measure_tokens(rows, **SETTINGS)
     assert (*found[:5], found.papers_average) == (1.1, math.inf, math.inf, 0.5, 6, math.inf)
-
-
-@pytest.mark.parametrize(
-    ("rows", "options", "cause"),
-    [
-        (examples([3]), {}, "two rows"),
-        (stack(examples([3, 3])), {}, "sequence"),
-        ([stack(examples([3, 3]))] * 2, {}, "row 0"),
-        ([*examples([3]), Posterior(np.zeros((3, 2)), np.zeros((3, 2)), np.zeros(3))], {}, "row 1"),
-        (examples([3]) + examples([3], weights=False), {}, "log_alpha"),
-        (examples([3, 4]), {"padded_slots": 3}, "padded_slots"),
-        (examples([3, 4]), {"delta": 0}, "delta"),
-        (examples([3, 4]), {"order": 1}, "order"),
-    ],
-)
-def test_bad_arguments(rows, options, cause):
-    with pytest.raises(ValueError, match=cause):
-        measure_tokens(rows, **SETTINGS | options)

@@ -91,7 +91,8 @@ def write(name, header, rows):
     Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in [header, *rows]))
 
 
-def test_a_receiver_learns_from_randomised_labels_or_its_own(run_command):
+def test_a_receiver_learns_from_randomised_labels_or_its_own(run_command, monkeypatch):
+    monkeypatch.setattr("nvdp_jax._training.receiver_head._STEPS", 200)
     pairs = [("a good plot", "liked"), ("a bad film", "disliked")] * 200
     write("data.csv", ("sentence", "label"), pairs)
     release = ["release", "data.csv", "--model", "model_v1_cap", "--out", "z", "--label-epsilon", 1]

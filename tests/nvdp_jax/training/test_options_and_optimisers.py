@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import nvdp_jax
-from nvdp_jax._training import fine_tuning, loop
+from nvdp_jax._training import fine_tuning, optimisation
 from nvdp_jax._training.options import TrainingOptions
 
 
@@ -17,7 +17,7 @@ def test_each_keyword_of_train_belongs_to_exactly_one_group():
 
 
 def test_the_schedule_warms_up_and_decays_with_a_traced_length():
-    rates = jax.jit(lambda steps: loop.warm_up_then_decay(2.0, steps)(np.array([0, 2, 50, 99])))(100)
+    rates = jax.jit(lambda steps: optimisation.warm_up_then_decay(2.0, steps)(np.array([0, 2, 50, 99])))(100)
     np.testing.assert_allclose(rates, [2 / 6, 1, 1, 0.02], rtol=1e-4)
 
 

@@ -4,8 +4,8 @@ import csv
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
-import optax
 import pytest
 import soundfile
 
@@ -34,7 +34,8 @@ def test_a_fine_tuned_roberta_scores_pairs_on_the_labels_own_scale(run_command):
         0,
     ]
     assert "scores from 100.5 to 200.5" in run_command(main, "train", "t.tsv", "--out", "m", *options).out
-    assert optax.tree.norm(optax.tree.sub(load("m/encoder").params, load("roberta").params)) > 0.1
+    gaps = jax.tree.map(np.subtract, load("m/encoder").params, load("roberta").params)
+    assert np.linalg.norm([np.linalg.norm(gap) for gap in jax.tree.leaves(gaps)]) > 0.1
 
     found = run_command(main, "evaluate", "t.tsv", "--model", "m", "--json").json
     assert (found["metric"], [*found["metrics"]], found["certified"]["epsilon"]) == (
@@ -77,6 +78,8 @@ def test_speech_is_released_clip_by_clip_and_a_bad_clip_keeps_its_row(run_comman
         "m",
         "--release-epsilon",
         20,
+        "--epochs",
+        150,
         "--insecure-seed",
         0,
     )

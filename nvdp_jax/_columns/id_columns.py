@@ -10,7 +10,7 @@ from _dp_io import checks, record_ids
 from _dp_io.tables import reading
 from accounting._shared import Admission, Cost, LedgerOptions, Price
 
-_OUTCOME = "and each releases a noised fixed point"
+_OUTCOME = "and each releases a noised placeholder"
 
 
 @dataclasses.dataclass(frozen=True)

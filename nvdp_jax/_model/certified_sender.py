@@ -71,7 +71,7 @@ class CertifiedSender:
         return cls(network, variables, training)
 
     def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
-        """Each row's posterior. That of an unusable row is all zeros, which clipping makes a fixed point."""
+        """Each row's posterior. That of an unusable row is all zeros, which clips to the placeholder."""
         mechanism = self.network.mechanism
         shape = (len(items), *self.row_shape)
         mean, log_std = np.zeros((2, *shape), np.float32)

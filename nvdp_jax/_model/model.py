@@ -97,7 +97,7 @@ class Model:
     ) -> Release:
         """One noisy row for each row of `data`, in order, with local DP between any two values of a row.
 
-        A row whose text or clip is empty, missing or unreadable releases a fixed point under the same noise.
+        A row whose text or clip is empty, missing or unreadable releases a placeholder under the same noise.
         So does one whose encoder states are not finite.
         `label_epsilon` adds each row's label by randomised response, and adds to the release's epsilon.
         `no_privacy` leaves out the noise and `insecure_seed` makes it repeatable; both void the guarantee.
@@ -278,7 +278,7 @@ class Model:
     def _items(self, table: reading.Table, columns: Sequence[str]) -> input_columns.Items:
         items = input_columns.prepare(table, self._encoder, columns)
         noun = input_columns.noun(self._encoder)
-        reading.warn_of_gaps(items, f"have no usable {noun}, and each releases a noised fixed point")
+        reading.warn_of_gaps(items, f"have no usable {noun}, and each releases a noised placeholder")
         input_columns.warn_of_cuts(items, self._encoder)
         return items
 

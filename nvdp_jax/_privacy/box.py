@@ -207,7 +207,7 @@ def clip_posterior(posterior: Posterior, bounds: Bounds) -> Posterior:
 
     Each component's mean is shrunk to `bounds.mean_norm`, and its deviations and pseudo-count are clamped,
     which passes no gradient outside the box. A component with a non-finite mean, or a NaN anywhere, becomes
-    the fixed point of mean 0, least deviation and greatest pseudo-count. If `bounds.alpha` is None, the
+    the placeholder of mean 0, least deviation and greatest pseudo-count. If `bounds.alpha` is None, the
     weights are dropped. The result is float32 or wider.
 
     Raises:

@@ -16,7 +16,7 @@ def release(posterior: Posterior, bounds_or_cap: Limits, *, insecure_seed: int |
     row's posterior must be computed from that row alone.
 
     With `Bounds`, the posterior is clipped as by `clip_posterior`, which sends an unusable component to a
-    fixed point. Then z is Gaussian, and pi is Dirichlet over the K components, without the prior. No weights
+    placeholder. Then z is Gaussian, and pi is Dirichlet over the K components, without the prior. No weights
     are released if `bounds.alpha` is None. With a `Cap`, only each mean's direction is read, and z is a unit
     vector; a zero or non-finite mean counts as the first axis.
 

@@ -82,7 +82,7 @@ class PublishedOptions:
         )
 
     def bounds(self, slots: int, dim: int) -> Bounds:
-        """The box of all three rules. A rule that is off gets a placeholder limit, which `clip` ignores."""
+        """The box of all three rules. A rule that is off gets an arbitrary limit, which `clip` ignores."""
         return published_bounds(
             slots=slots,
             dim=dim,

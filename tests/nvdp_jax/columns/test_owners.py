@@ -35,7 +35,7 @@ def cap():
 
 @pytest.fixture
 def used(monkeypatch):
-    """For the last release, which rows reached the noise as anything but the fixed point."""
+    """For the last release, which rows reached the noise as anything but the placeholder."""
     found, release = [], mechanisms.release
 
     def spy(posterior, *arguments, **options):

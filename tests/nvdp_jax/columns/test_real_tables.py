@@ -100,5 +100,5 @@ def test_bad_and_huge_rows_keep_their_slots_and_are_named(run_command):
     Path("a.csv").write_text(f"sentence,n\ngood,1\n,2\n{'good ' * 2_000_000},3\nshort\ngood,5\n")
     outcome = run_command(main, "release", "a.csv", "--model", "model_v1_cap", "--out", "z", "--json")
     assert outcome.json["records"] == 5
-    for named in ("fixed point (counting from 0: 1, 3)", "tokens (counting from 0: 2)", "from 0: 4)"):
+    for named in ("placeholder (counting from 0: 1, 3)", "tokens (counting from 0: 2)", "from 0: 4)"):
         assert named in outcome.err

@@ -23,7 +23,8 @@ class NVIB(nn.Module):
 
     If `features == dim`, the layer starts as published: the mean is the identity, and the pseudo-counts
     cancel the norm term of `DenoisingAttention`, so that the two together begin close to ordinary attention.
-    Otherwise the mean starts as a random projection and every pseudo-count at 1.
+    Otherwise the mean starts as a random projection and every pseudo-count at 1. The published pseudo-counts
+    start near exp(-10), and get no gradient from `sample` while they lie outside a box's `alpha` range.
 
     >>> posterior, variables = NVIB(dim=8).init_with_output(jax.random.key(0), jnp.ones((5, 2, 32)))
     >>> posterior.mean.shape, posterior.log_std.shape, posterior.log_alpha.shape

@@ -27,6 +27,8 @@ OPAQUE = {"AdapterState", "Method"}  # returned only to be passed back
 COMMANDS = """
     dp-account epsilon --noise-multiplier 2 --delta 1e-6
     dp-account noise --epsilon 2 --delta 1e-6
+    dp-account compose --pure 1 --delta 1e-6
+    dp-account plot --noise-multiplier 2 --delta 1e-6 --out plot.svg
     dp-tta adapt photos --model vit --epsilon 4 --ledger book --budget 9 --out adapted
     dp-tta predict photos --model adapted --predictions classes.csv
     dp-tta evaluate photos --model adapted --source vit

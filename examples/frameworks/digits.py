@@ -13,7 +13,7 @@ _images, _labels = (_images[_order] / 8 - 1).astype(np.float32), _labels[_order]
 
 TRAINING = {"image": _images[:1000], "label": _labels[:1000]}
 TEST = {"image": _images[1000:], "label": _labels[1000:]}
-SHIFTED = TEST | {"image": TEST["image"] + 1}  # brighter
+SHIFTED = TEST | {"image": TEST["image"] + 1.5}  # brighter
 
 
 def accuracy(apply_fn: Callable[..., Any], params: Any, data: dict[str, Any]) -> float:

@@ -35,4 +35,4 @@ def test_each_example_learns_privately_and_adapts(name, monkeypatch, capsys, tmp
     assert re.findall(r"epsilon ([\d.]+)", out)[-2:] == ["8.00", "10.00"]
     assert clean > 75
     assert "Adaptation moved 3 of" in out
-    assert adapted > shifted + 1
+    assert adapted > shifted + 3

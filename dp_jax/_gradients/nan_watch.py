@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dp_jax._gradients import cpu_convolutions
+from dp_jax._gradients.tracing import TracedFunction
 
 PyTree = Any
 
@@ -39,14 +40,13 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 _CONTROL_FLOW = ("scan", "while", "cond")
 
 
-def watched(fn: Callable[[PyTree], PyTree]) -> Callable[[PyTree], tuple[PyTree, jax.Array]]:
-    """Wraps a function of one example, to be run under `jax.vmap`. It also returns whether a NaN was seen."""
+def watched(traced: TracedFunction) -> Callable[[PyTree], tuple[PyTree, jax.Array]]:
+    """A traced function of one example, to be run under `jax.vmap`. It also returns whether it saw a NaN."""
 
     def wrapped(example: PyTree) -> tuple[PyTree, jax.Array]:
-        program, shapes = jax.make_jaxpr(fn, return_shape=True)(example)
         inputs = jax.tree.leaves(example)
-        outputs, saw_nan = _run(program, inputs, [True] * len(inputs))
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs), saw_nan
+        outputs, saw_nan = _run(traced.program, inputs, [True] * len(inputs))
+        return jax.tree.unflatten(jax.tree.structure(traced.shapes), outputs), saw_nan
 
     return wrapped
 

@@ -1,7 +1,8 @@
 """A traced function whose closed-over arrays are explicit, as JAX's custom rules need them to be."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 from jax.extend import core
@@ -9,7 +10,8 @@ from jax.extend import core
 PyTree = Any
 
 
-class TracedFunction(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedFunction:
     program: Any  # a closed jaxpr
     shapes: PyTree  # of the result
 
@@ -22,9 +24,9 @@ class TracedFunction(NamedTuple):
         """The arrays that the function closed over, such as a model's parameters."""
         return list(self.program.consts)
 
-    def with_constants(self, constants: list[Any]) -> Callable[[PyTree], PyTree]:
-        def fn(argument: PyTree) -> PyTree:
-            results = core.jaxpr_as_fun(self.program.replace(consts=constants))(*jax.tree.leaves(argument))
-            return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
+    def with_constants(self, constants: list[Any]) -> Self:
+        return dataclasses.replace(self, program=self.program.replace(consts=constants))
 
-        return fn
+    def __call__(self, argument: PyTree) -> PyTree:
+        results = core.jaxpr_as_fun(self.program)(*jax.tree.leaves(argument))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)

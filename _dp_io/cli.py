@@ -53,6 +53,11 @@ def run(app: typer.Typer) -> None:
         sys.exit(2)
 
 
+def forwarded(arguments: Mapping[str, Any], *, but: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A command's arguments that the library takes under the same names. Call it before setting any local."""
+    return {name: value for name, value in arguments.items() if name not in (*but, "as_json")}
+
+
 def report(result: Mapping[str, Any], text: str, *, as_json: bool) -> None:
     """Prints a command's result, for a program or for a person."""
     print(files.to_json(result) if as_json else text)

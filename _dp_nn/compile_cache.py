@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import jax
 import platformdirs
 
 _MAX_BYTES = 2**30
@@ -22,23 +21,25 @@ def enable() -> None:
     private data and keys must always be arguments. A run does not need the cache, so one that is damaged,
     full or read-only costs time and prints nothing.
     """
+    import jax  # here, so that a command can import this module and still answer `--help` quickly
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        _use_default_folder()
+        _use_default_folder(jax.config)
     if folder := jax.config.values["jax_compilation_cache_dir"]:
         if jax.config.values["jax_compilation_cache_max_size"] != -1:
             _discard_unfinished(Path(folder))
         _discard_on_failure(Path(folder))
 
 
-def _use_default_folder() -> None:
+def _use_default_folder(config: Any) -> None:
     try:
         folder = platformdirs.user_cache_dir("dp-jax", ensure_exists=True)
     except OSError:  # a service account may have no home
         return
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    config.update("jax_compilation_cache_dir", folder)
+    config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if os.access(folder, os.W_OK):  # with a size limit, JAX writes a lock and an access time even to read
-        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        config.update("jax_compilation_cache_max_size", _MAX_BYTES)
 
 
 def _discard_unfinished(folder: Path) -> None:

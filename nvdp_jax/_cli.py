@@ -1,6 +1,5 @@
 """The `nvdp` command. Whatever needs JAX or NumPy is imported on first use, so that `--help` is quick."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 import nvdp_jax
 from _dp_io import cli, files, messages
 from _dp_io.privacy_record import PrivacyRecord
+from _dp_nn import compile_cache
 from nvdp_jax import _cli_output
 
 app = cli.new_app("Share texts or speech as noisy vectors, with local differential privacy for each row.")
@@ -87,12 +87,12 @@ def train_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Train a model on texts or clips. Only --train-epsilon protects the training rows."""
-    options = _forwarded(locals(), but=("data", "quoting", "out"))
+    options = cli.forwarded(locals(), but=("data", "quoting", "out"))
     options["skip_rules"] = skip_rules or ()
     from nvdp_jax._columns import training_table
 
     files.require_new(out)
-    _enable_compile_cache()
+    compile_cache.enable()
     table = training_table.read(
         data,
         encoder,
@@ -140,10 +140,10 @@ def release_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Turn texts or clips into noisy vectors. Columns default to those of training."""
-    options = _forwarded(locals(), but=("model", "out"))
+    options = cli.forwarded(locals(), but=("model", "out"))
     files.require_new(out)
     files.require_apart(out, ledger)
-    _enable_compile_cache()
+    compile_cache.enable()
     release = nvdp_jax.Model.load(model).release(**options)
     release.save(out)
     cli.report(
@@ -164,7 +164,7 @@ def predict_command(
 ) -> None:
     """Predict from a release. This needs no texts and no encoder."""
     files.require_new(predictions)
-    _enable_compile_cache()
+    compile_cache.enable()
     release = nvdp_jax.Release.load(file)
     files.write_csv(predictions, *_cli_output.predictions(nvdp_jax.Receiver.load(model), release))
     cli.report(
@@ -188,7 +188,7 @@ def fit_command(
 ) -> None:
     """Train a head of your own on a release, with its randomised labels or with --labels."""
     files.require_new(out)
-    _enable_compile_cache()
+    compile_cache.enable()
     release = nvdp_jax.Release.load(file)
     receiver = nvdp_jax.fit(release, labels, label_column=label_column, quoting=quoting, task=task)
     receiver.save(out)
@@ -220,24 +220,13 @@ def evaluate_command(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Score a receiver on releases of labelled rows. The figures are not private."""
-    options = _forwarded(locals(), but=("model", "receiver"))
-    _enable_compile_cache()
+    options = cli.forwarded(locals(), but=("model", "receiver"))
+    compile_cache.enable()
     loaded = nvdp_jax.Model.load(model)
     found = loaded.evaluate(
         receiver=None if receiver is None else nvdp_jax.Receiver.load(receiver), **options
     )
     cli.report(_cli_output.evaluation_json(found), _cli_output.evaluation(found), as_json=as_json)
-
-
-def _forwarded(arguments: Mapping[str, Any], *, but: tuple[str, ...]) -> dict[str, Any]:
-    """A command's arguments that the library takes under the same names. Call it before setting any local."""
-    return {name: value for name, value in arguments.items() if name not in (*but, "as_json")}
-
-
-def _enable_compile_cache() -> None:
-    from _dp_nn import compile_cache
-
-    compile_cache.enable()
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import typer
 
 import tta_jax
 from _dp_io import cli, files
+from _dp_nn import compile_cache
 from tta_jax._commands.method_names import METHODS
 
 app = cli.new_app("Adapt an image classifier to unlabelled images, with differential privacy.")
@@ -24,7 +25,6 @@ Precision = Annotated[
 
 @app.command()
 def adapt(
-    context: typer.Context,
     images: Images,
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder for the adapted model and privacy.json.")],
@@ -72,11 +72,10 @@ def adapt(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Adapt a model to a folder, using each image once."""
+    options = cli.forwarded(locals())
     from _dp_io.privacy_record import PrivacyRecord
 
-    _enable_compile_cache()
-    # `adapt_folder` takes every option but --json, under the same name.
-    options = {name: value for name, value in context.params.items() if name != "as_json"}
+    compile_cache.enable()
     result = tta_jax.adapt_folder(**options)
     records = f"{len(result.predictions)} images"
     if group_by:
@@ -97,7 +96,7 @@ def predict(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Classify a folder without adapting."""
-    _enable_compile_cache()
+    compile_cache.enable()
     files.require_new(predictions)
     rows = tta_jax.predict_folder(images, model=model, precision=precision)
     files.write_csv(predictions, tta_jax.Prediction._fields, rows)
@@ -119,7 +118,7 @@ def evaluate(
     as_json: cli.JsonFlag = False,
 ) -> None:
     """Score a model on a folder with a subfolder for each class, named by label, wnid or class index."""
-    _enable_compile_cache()
+    compile_cache.enable()
     found = tta_jax.evaluate_folder(images, model=model, source=source, precision=precision)
     result: dict[str, Any] = {"metric": "accuracy", **found.accuracy._asdict(), "records": found.records}
     lines = [
@@ -134,12 +133,6 @@ def evaluate(
 
 def _line(name: str, estimate: "tta_jax.Estimate") -> str:
     return f"  {name:<7}{estimate.score:6.1%}  ({estimate.interval[0]:.1%} to {estimate.interval[1]:.1%})"
-
-
-def _enable_compile_cache() -> None:
-    from _dp_nn import compile_cache
-
-    compile_cache.enable()
 
 
 def main() -> None:

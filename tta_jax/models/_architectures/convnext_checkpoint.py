@@ -2,15 +2,41 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from _dp_nn.tensor_map import Entries, Entry, TensorMap, block, conv2d, dense, norm
 from tta_jax.models import _configs, _image_processors, _timm
 from tta_jax.models._architecture import Architecture, Blueprint, Config
 from tta_jax.models._architectures.convnext import ConvNeXt
 
-# Our names for the norm and the dense layers of a block, and each library's.
-_TRANSFORMERS_BLOCK = {"norm": "layernorm", "mlp_in": "pwconv1", "mlp_out": "pwconv2"}
-_TIMM_BLOCK = {"norm": "norm", "mlp_in": "mlp.fc1", "mlp_out": "mlp.fc2"}
+
+class _Naming(NamedTuple):
+    """What one library calls the parts of the stages."""
+
+    stages: str
+    downsampling: str
+    blocks: str
+    depthwise: str
+    layer_scale: str
+    layers: dict[str, str]  # by our names for the norm and the dense layers of a block
+
+
+_TRANSFORMERS_NAMING = _Naming(
+    stages="convnext.encoder.stages",
+    downsampling="downsampling_layer",
+    blocks="layers",
+    depthwise="dwconv",
+    layer_scale="layer_scale_parameter",
+    layers={"norm": "layernorm", "mlp_in": "pwconv1", "mlp_out": "pwconv2"},
+)
+_TIMM_NAMING = _Naming(
+    stages="stages",
+    downsampling="downsample",
+    blocks="blocks",
+    depthwise="conv_dw",
+    layer_scale="gamma",
+    layers={"norm": "norm", "mlp_in": "mlp.fc1", "mlp_out": "mlp.fc2"},
+)
 
 # The first stage's width and the third stage's depth.
 _TIMM_SIZES = {"tiny": (96, 9), "small": (96, 27), "base": (128, 27), "large": (192, 27), "xlarge": (256, 27)}
@@ -29,9 +55,19 @@ _TIMM_FIXED: Config = {
 }
 
 
-def _downsampling(stage: int, theirs: str) -> Entries:
-    """The norm and the strided convolution that open a stage. The first stage has neither."""
-    return norm(f"stage_{stage}_norm", f"{theirs}.0") | conv2d(f"stage_{stage}_downsample", f"{theirs}.1")
+def _stages(depths: tuple[int, ...], naming: _Naming) -> Entries:
+    entries: Entries = {}
+    for stage, depth in enumerate(depths):
+        # A norm and a strided convolution open each stage. The first stage has neither.
+        opening = f"{naming.stages}.{stage}.{naming.downsampling}"
+        entries |= norm(f"stage_{stage}_norm", f"{opening}.0")
+        entries |= conv2d(f"stage_{stage}_downsample", f"{opening}.1")
+        for index in range(depth):
+            ours, theirs = f"stage_{stage}_block_{index}", f"{naming.stages}.{stage}.{naming.blocks}.{index}"
+            entries |= conv2d(f"{ours}/depthwise", f"{theirs}.{naming.depthwise}")
+            entries |= block(ours, theirs, naming.layers)
+            entries[f"{ours}/layer_scale"] = Entry((f"{theirs}.{naming.layer_scale}",))
+    return entries
 
 
 def _from_transformers(config: Config, folder: Path) -> Blueprint:
@@ -50,14 +86,8 @@ def _from_transformers(config: Config, folder: Path) -> Blueprint:
         **norm("stem_norm", "convnext.embeddings.layernorm"),
         **norm("final_norm", "convnext.layernorm"),
         **dense("head", "classifier"),
+        **_stages(module.depths, _TRANSFORMERS_NAMING),
     }
-    for stage, depth in enumerate(module.depths):
-        entries |= _downsampling(stage, f"convnext.encoder.stages.{stage}.downsampling_layer")
-        for index in range(depth):
-            ours, theirs = f"stage_{stage}_block_{index}", f"convnext.encoder.stages.{stage}.layers.{index}"
-            entries |= conv2d(f"{ours}/depthwise", f"{theirs}.dwconv")
-            entries |= block(ours, theirs, _TRANSFORMERS_BLOCK)
-            entries[f"{ours}/layer_scale"] = Entry((f"{theirs}.layer_scale_parameter",))
     preprocessing = _image_processors.read(folder, config, usual_class="ConvNext")
     return Blueprint(module, (TensorMap(entries),), preprocessing, labels)
 
@@ -86,14 +116,8 @@ def _from_timm(config: Config) -> Blueprint | None:
         **norm("stem_norm", "stem.1"),
         **norm("final_norm", "head.norm"),
         **dense("head", "head.fc"),
+        **_stages(module.depths, _TIMM_NAMING),
     }
-    for stage, depth in enumerate(module.depths):
-        entries |= _downsampling(stage, f"stages.{stage}.downsample")
-        for index in range(depth):
-            ours, theirs = f"stage_{stage}_block_{index}", f"stages.{stage}.blocks.{index}"
-            entries |= conv2d(f"{ours}/depthwise", f"{theirs}.conv_dw")
-            entries |= block(ours, theirs, _TIMM_BLOCK)
-            entries[f"{ours}/layer_scale"] = Entry((f"{theirs}.gamma",))
     return _timm.blueprint(config, module, entries)
 
 

@@ -20,9 +20,8 @@ def convolve(
     (lhs_batch, lhs_features, *lhs_spatial), (outputs, inputs, *rhs_spatial), out_axes = dimension_numbers
     lhs = lhs.transpose(lhs_batch, *lhs_spatial, lhs_features)
     rhs = rhs.transpose(*rhs_spatial, inputs, outputs)
-    if (
-        batch_group_count > 1
-    ):  # the kernel gradient of a grouped convolution; its groups become feature groups
+    if batch_group_count > 1:
+        # This is the kernel gradient of a grouped convolution. Its groups become feature groups.
         groups = lhs.reshape(batch_group_count, -1, *lhs.shape[1:])
         lhs = jnp.moveaxis(groups, 0, -2).reshape(*groups.shape[1:-1], -1)
         options["feature_group_count"] = batch_group_count

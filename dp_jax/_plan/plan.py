@@ -77,9 +77,8 @@ class Plan:
         if self.batch_size > self.records:
             raise ValueError(f"batch_size {self.batch_size} must not exceed records, {self.records}")
         gaussian = functools.partial(Gaussian, clip_norm=self.clip_norm, batch_size=self.batch_size)
-        gaussian(
-            noise_multiplier=1.0, insecure_seed=self.insecure_seed
-        )  # checks these settings before the slow search
+        # This checks the settings before the slow search.
+        gaussian(noise_multiplier=1.0, insecure_seed=self.insecure_seed)
         noise = poisson.calibrate(
             lambda noise: self._cost(gaussian(noise_multiplier=noise), self.steps),
             self.epsilon,

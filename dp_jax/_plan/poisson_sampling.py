@@ -62,9 +62,8 @@ class DataSource:
         """The rows at `index`, whose axes lead. Where it is -1, they are zeros."""
         present = index >= 0
         if self._is_source:
-            read = [
-                self._data[row] for row in index[present].tolist() or [0]
-            ]  # an empty draw needs the shapes
+            # An empty draw reads the first row, only for its shapes.
+            read = [self._data[row] for row in index[present].tolist() or [0]]
             found = jax.tree.map(lambda *cells: np.stack(cells)[: present.sum()], *read)
         else:
             found = jax.tree.map(lambda leaf: leaf[index[present]], self._data)

@@ -60,9 +60,8 @@ _NOT_RESEEDED = Reseeded(after_draw=-1)
 class PlanState(secret_state.Secret):
     noise: PrivateMeanState
     last_draw: jax.Array  # counted from 1
-    started: (
-        jax.Array
-    )  # until the first update any later draw is accepted: users often draw one for its shapes
+    # Until the first update any later draw is accepted, since users often draw one for its shapes.
+    started: jax.Array
     fingerprint: jax.Array
     reseeded: Reseeded = struct.field(pytree_node=False, default=_NOT_RESEEDED, repr=False)
 

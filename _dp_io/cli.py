@@ -1,8 +1,9 @@
 """What all commands share: some options, results on standard output, and mistakes on standard error."""
 
+import inspect
 import io
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +41,18 @@ def new_app(summary: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+
+def with_options_of(group: Callable[..., None]) -> Callable[[Any], Any]:
+    """Gives a command the options in the signature of `group`. It receives them as `**keywords`."""
+
+    def extend(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *inspect.signature(group).parameters.values()])
+        command.__annotations__ |= group.__annotations__
+        return command
+
+    return extend
 
 
 def run(app: typer.Typer) -> None:

@@ -42,7 +42,8 @@ def require_apart(out: Path, *not_private: str | Path | None) -> None:
     for first, second in itertools.combinations(paths, 2):
         if _overlap(first, second):
             raise ValueError(
-                "the predictions, the report and the ledger need different names, with none inside another; "
+                "the predictions, the report, the ledger and the run's own folder need different names, with "
+                "none inside another; "
                 f"got {first} and {second}"
             )
 

@@ -1,10 +1,9 @@
 """How a record is known: by a public id, and, to catch copies, by a digest of its file."""
 
 import hashlib
-import os
 import re
 import unicodedata
-from pathlib import Path
+from typing import Any, Literal, Protocol
 
 # What draws nothing, besides the format characters (category Cf).
 _INVISIBLE = re.compile(
@@ -16,6 +15,15 @@ _INVISIBLE = re.compile(
 )
 # These look like a space, but Unicode does not class them as one.
 _BLANK = re.compile(r"[\N{BRAILLE PATTERN BLANK}\N{MUSICAL SYMBOL NULL NOTEHEAD}]")
+_DIGEST_OF_NOTHING = hashlib.sha256().hexdigest()
+
+
+class Readable(Protocol):
+    """A `Path`, or what reads like one, such as a member of an archive."""
+
+    def is_file(self) -> bool: ...
+
+    def open(self, mode: Literal["rb"], /) -> Any: ...
 
 
 def canonical(name: str) -> str:
@@ -42,12 +50,13 @@ def _simplified(name: str) -> str:
     return "/".join([" ".join(part.split()) for part in name.split("/")])
 
 
-def digest(path: Path) -> str | None:
+def digest(path: Readable) -> str | None:
     """The first 128 bits of a file's SHA-256, in hexadecimal; None if it is empty or cannot be opened."""
     try:
-        if not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (it never raises)
+        if not path.is_file():
             return None
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            found = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
+    return None if found == _DIGEST_OF_NOTHING else found[:32]

@@ -1,1 +1,1 @@
-"""Reading tables as people save them: CSV, TSV, JSON Lines and tensorflow-datasets."""
+"""Reading tables as people have them: text files, spreadsheets, Parquet, arrays and data frames."""

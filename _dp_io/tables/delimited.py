@@ -5,15 +5,15 @@ cause a warning or a refusal, but never another reading of the other rows.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from _dp_io import messages
-from _dp_io.tables import splitting
+from _dp_io.tables import headers, splitting
+from _dp_io.tables.headers import IsHeader, filled
 from _dp_io.tables.splitting import BACKSLASH, NONE, STANDARD, Dialect, Record
 
-_HEADER_WITHIN = 20  # lines
 _SEPARATORS = ",;\t"
 _QUOTED_CELL = re.compile(r'\s*"([^"]|"")*"\s*')
 
@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
     def lines_up_with(self, cells: Sequence[str]) -> bool:
         """Whether `cells` has one for each named column, and nothing beyond the header's last."""
-        return not _filled(self.cells[len(cells) :]) and not _filled(cells[len(self.cells) :])
+        return not filled(self.cells[len(cells) :]) and not filled(cells[len(self.cells) :])
 
 
 class Delimited:
@@ -37,21 +37,17 @@ class Delimited:
         self._expected = "\t" if path.suffix.lower() == ".tsv" else ",;"
         self._separators = list(dict.fromkeys(self._expected + _SEPARATORS))
 
-    def header(self, fits: Callable[[Sequence[str]], bool]) -> Header:
+    def header(self, fits: IsHeader) -> Header:
         """The first line whose cells `fits` accepts, or else the first line that is not empty."""
         found = [
             header
-            for line in range(min(len(self._lines), _HEADER_WITHIN))
+            for line in range(min(len(self._lines), headers.WITHIN))
             for separator in self._separators
             if fits((header := self._as_header(line, separator)).cells)
         ]
         if not found:
             return self._first_line()
-        if (rival := self._other_header(found[0], only_fit=found[0].line == found[-1].line)) is not None:
-            raise ValueError(
-                f"the header of {self._path} could be line {rival + 1} or line {found[0].line + 1}; "
-                "remove what stands above the header, or name one of its columns"
-            )
+        self._check_title(found[0], only_fit=found[0].line == found[-1].line)
         return found[0]
 
     def rows(self, header: Header) -> list[dict[str, str]]:
@@ -74,7 +70,7 @@ class Delimited:
             )
         rows = [self._without_row_name(record, header) for record in records[1:]]
         # In a table of one column, a blank line is how an empty text is written.
-        rows = [cells for cells in rows if width == 1 or len(cells) > 1 or _filled(cells)]
+        rows = [cells for cells in rows if width == 1 or len(cells) > 1 or filled(cells)]
         self._check_shapes(header, rows)
         # With cells too few or too many, nothing says which cell is the text.
         return [
@@ -95,7 +91,7 @@ class Delimited:
     def _as_header(self, line: int, separator: str) -> Header:
         plain_tsv = separator == self._expected == "\t" and not self._is_quoted(line)
         dialect = Dialect(separator, self._quoting or (NONE if plain_tsv else STANDARD))
-        top = self._lines[: line + _HEADER_WITHIN]
+        top = self._lines[: line + headers.WITHIN]
         return Header(line, dialect, splitting.read_one(top, line, dialect, strict=False).cells)
 
     def _is_quoted(self, line: int) -> bool:
@@ -109,25 +105,14 @@ class Delimited:
         present = (separator for separator in self._separators if separator in self._lines[line].strip())
         return self._as_header(line, next(present, self._expected[0]))
 
-    def _other_header(self, header: Header, *, only_fit: bool) -> int | None:
-        """A line above `header` that has as many filled cells, and so could be the real header.
-
-        `header` would then be a row of data that happens to hold the columns' names, and one person's row
-        would decide how all the others are read. `only_fit` says that no other line holds those names.
-        """
+    def _check_title(self, header: Header, *, only_fit: bool) -> None:
         own = header.dialect.separator
         separators = own if own in self._expected else own + self._expected
         above = [
-            max(_filled(self._as_header(line, separator).cells) for separator in separators)
+            max(filled(self._as_header(line, separator).cells) for separator in separators)
             for line in range(header.line)
         ]
-        wide = [line for line, filled in enumerate(above) if filled >= _filled(header.cells)]
-        # A title is as wide as the header of one column, so width cannot tell them apart. If `header` is the
-        # only line that fits, it is accepted there or after a blank line: changing one row can then get the
-        # file refused, but can never move the header.
-        if not wide or (only_fit and (_filled(header.cells) == 1 or not above[-1])):
-            return None
-        return wide[0]
+        headers.check_title(self._path, above, filled(header.cells), only_fit=only_fit)
 
     def _check_bare_quotes(self, header: Header) -> None:
         """Under an unquoted TSV header, quote marks may be text, as in GLUE, or quoting, as from pandas.
@@ -190,7 +175,3 @@ class Delimited:
                 "all), and they count as one. If they are rows, end every line as the header ends, and "
                 "remove stray quotes or give --quoting none"
             )
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

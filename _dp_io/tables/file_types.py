@@ -1,14 +1,18 @@
 """The types of file that a table can be in. To add one, write its reader and list it in `READERS`."""
 
 import json
+import tokenize
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _dp_io import messages
-from _dp_io.tables.delimited import Delimited
+import numpy as np
 
-IsHeader = Callable[[Sequence[str]], bool]  # whether a line's cells name the columns in use
+from _dp_io import messages
+from _dp_io.tables import arrow_files, columns, spreadsheets
+from _dp_io.tables.columns import Columns
+from _dp_io.tables.delimited import Delimited
+from _dp_io.tables.headers import IsHeader
 
 
 class Contents(NamedTuple):
@@ -31,25 +35,68 @@ def _read_json_lines(path: Path, quoting: str | None, is_header: IsHeader) -> Co
     return Contents([_json_row(line) for line in _read_text(path).split("\n") if line.strip()])
 
 
+def _read_spreadsheet(path: Path, quoting: str | None, is_header: IsHeader) -> Columns:
+    return spreadsheets.read(path, is_header)
+
+
+def _read_parquet(path: Path, quoting: str | None, is_header: IsHeader) -> Columns:
+    return arrow_files.parquet([path])
+
+
+def _read_arrow(path: Path, quoting: str | None, is_header: IsHeader) -> Columns:
+    return arrow_files.arrow(path)
+
+
+def _read_array(path: Path, quoting: str | None, is_header: IsHeader) -> Columns:
+    def mapped() -> np.ndarray:
+        """Each chunk maps the file anew, so that the pages of earlier chunks leave this process's memory."""
+        try:
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            raise ValueError(f"{path} is damaged, or is not a NumPy array of numbers: {error}") from error
+
+    return columns.of_matrix(mapped, str(path))
+
+
 # A reader ignores the arguments that its type of file does not need.
-READERS: dict[str, Callable[[Path, str | None, IsHeader], Contents]] = {
+READERS: dict[str, Callable[[Path, str | None, IsHeader], Contents | Columns]] = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
+    ".parquet": _read_parquet,
+    ".arrow": _read_arrow,
+    ".feather": _read_arrow,
+    ".xlsx": _read_spreadsheet,
+    ".xlsm": _read_spreadsheet,
+    ".xls": _read_spreadsheet,
+    ".ods": _read_spreadsheet,
+    ".npy": _read_array,
 }
 
 
-def read(path: Path, quoting: str | None, is_header: IsHeader) -> Contents:
+def read(path: Path, quoting: str | None, is_header: IsHeader) -> Contents | Columns:
+    if path.is_dir() and (parts := _parquet_parts(path)):
+        return arrow_files.parquet(parts)
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist or is not a file")
     if (reader := READERS.get(path.suffix.lower())) is None:
-        raise ValueError(f"cannot tell the format of {path}; its name should end in {' or '.join(READERS)}")
+        raise ValueError(f"cannot tell the format of {path}; its name should end in {', '.join(READERS)}")
     return reader(path, quoting, is_header)
 
 
 def takes_quoting(path: Path) -> bool:
     return READERS.get(path.suffix.lower()) is _read_delimited
+
+
+def _parquet_parts(folder: Path) -> list[Path]:
+    """In order of name. Spark and macOS start the names of their own files with "_" or "."."""
+    if partition := next(folder.glob("*=*/*.parquet"), None):
+        raise ValueError(
+            f"{folder} is partitioned by value, as in {partition.parent.name}, so the order of its rows "
+            "depends on their content; save it as one Parquet file"
+        )
+    return sorted(folder.glob("[!._]*.parquet"))
 
 
 def _read_text(path: Path) -> str:

@@ -113,7 +113,7 @@ def test_whatever_the_standard_writers_write_is_read_back(tmp_path_factory, text
         ("a.csv", "text\n", "has no rows"),
         ("a.tsv", "", "has no rows"),
         ("a.jsonl", '[{"text": "a"}]', "each line should be one JSON object"),
-        ("a.xlsx", "text\na\n", "should end in .csv or .tsv or .jsonl"),
+        ("a.docx", "text\na\n", "should end in .csv, .tsv, .jsonl"),
     ],
 )
 def test_a_file_that_cannot_be_read_safely_gets_one_message(read, name, content, message):

@@ -1,0 +1,1 @@
+"""ONNX graphs as pure JAX functions."""

@@ -4,6 +4,7 @@ from accounting._epsilon.composition import composed_epsilon
 from accounting._epsilon.events import GaussianSums, PoissonSteps, PureReleases
 from accounting._epsilon.gaussian_sums import epsilon, noise_multiplier
 from accounting._epsilon.poisson import poisson_epsilon, poisson_noise_multiplier
+from accounting._epsilon.shuffling import shuffled_epsilon
 from accounting._ledger.summary import ledger_state, set_budget
 from accounting._plot import plot_epsilon
 from accounting._statements.statement import explain
@@ -21,4 +22,5 @@ __all__ = [
     "poisson_epsilon",
     "poisson_noise_multiplier",
     "set_budget",
+    "shuffled_epsilon",
 ]

@@ -125,6 +125,24 @@ def _poisson_steps(text: str) -> accounting.PoissonSteps:
     )
 
 
+@app.command("shuffle")
+def shuffle_command(
+    epsilon: Annotated[float, typer.Option(help="The epsilon of one row, at delta 0, with its labels.")],
+    records: Annotated[int, typer.Option(help="How many rows are shuffled together, one for each person.")],
+    delta: Delta,
+    as_json: cli.JsonFlag = False,
+) -> None:
+    """The epsilon of a file whose rows are in a secret random order."""
+    shuffled = accounting.shuffled_epsilon(epsilon, records=records, delta=delta)
+    query = {"delta": delta, "row_epsilon": epsilon, "records": records, "adjacency": "replace_one"}
+    cli.report(
+        {"epsilon": shuffled, **query},
+        f"In a secret order, rows of epsilon {messages.rounded_up(epsilon, 9)} give epsilon "
+        f"{messages.rounded_up(shuffled, 9)} at delta {delta:g} (replace_one, records: {records}).",
+        as_json=as_json,
+    )
+
+
 @app.command("plot")
 def plot_command(
     noise: Noise,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from _dp_io import checks, messages, record_ids
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._epsilon.costs import Cost, Price
-from accounting._ledger import duplicates, store, upgrade
+from accounting._ledger import duplicates, marks, store, upgrade
 
 _DEFAULT_DELTA = 1e-6  # of a ledger whose first run has none
 _NOT_COVERED = (
@@ -57,7 +57,7 @@ class LedgerOptions:
         unit: str,
         price: Price | None,
         delta: float,
-        files: Iterable[tuple[str, Path]] = (),
+        files: Iterable[tuple[str, record_ids.Readable]] = (),
         id_column: str | None = None,
     ) -> "Admission":
         """Checks which records can afford a run, and spends nothing. Without a ledger, all of them can.
@@ -87,13 +87,17 @@ class Admission:
     admitted: list[bool]  # for each record; one that is not admitted must not affect the output
     claim: "Claim | None" = None  # what `charge` will spend; None without a ledger
 
-    def charge(self, record: PrivacyRecord) -> PrivacyRecord:
-        """Charges the ledger, if there is one, and adds the run's id and the ledger's limit to `record`."""
-        if self.claim is None:
-            return record
-        return dataclasses.replace(
-            record, run_id=self.claim.charge(), not_covered=(*record.not_covered, _NOT_COVERED)
-        )
+    def charge(self, record: PrivacyRecord, mark: marks.Mark | None = None) -> PrivacyRecord:
+        """Charges the ledger, if there is one, and returns `record` as `charged` gives it.
+
+        A run that can be resumed gives its first `mark`, which names it.
+        """
+        return record if self.claim is None else charged(record, self.claim.charge(mark))
+
+
+def charged(record: PrivacyRecord, run_id: str) -> PrivacyRecord:
+    """`record` with the run's id in the ledger, and the ledger's limit."""
+    return dataclasses.replace(record, run_id=run_id, not_covered=(*record.not_covered, _NOT_COVERED))
 
 
 class _Cohort(NamedTuple):
@@ -118,7 +122,9 @@ class Claim:
     price: Price
     id_column: str | None
 
-    def check(self, ids: list[str], files: Iterable[tuple[str, Path]], *, delta: float) -> list[str]:
+    def check(
+        self, ids: list[str], files: Iterable[tuple[str, record_ids.Readable]], *, delta: float
+    ) -> list[str]:
         """Starts the ledger if it is new. Returns those of `ids` that can afford the run."""
         if os.path.lexists(self.path):
             new_settings = None
@@ -144,7 +150,8 @@ class Claim:
                 )
             if spent:
                 messages.warn(f"{self._overspending(book, cohorts)}. They keep their slots and add nothing")
-            self._run_numbers = {run.run_id: number for number, run in book.runs().items()}
+            self._runs = book.runs()
+            self._run_numbers = {run.run_id: number for number, run in self._runs.items()}
             self._runs_of_admitted = {
                 number for cohort in cohorts if cohort.affordable for number in cohort.history.uses
             }
@@ -157,14 +164,21 @@ class Claim:
         """Whether all these runs were charged to this ledger."""
         return all(run_id in self._run_numbers for run_id in run_ids)
 
+    def commands_of(self, run_ids: Collection[str | None]) -> set[str]:
+        """The commands under which this ledger has these runs."""
+        return {run.command for run in self._runs.values() if run.run_id in run_ids}
+
     def shares_records_with(self, run_ids: Collection[str | None]) -> bool:
         """Whether one of these runs was charged for a record that is now admitted."""
         return any(self._run_numbers.get(run_id or "") in self._runs_of_admitted for run_id in run_ids)
 
-    def charge(self) -> str:
+    def charge(self, mark: marks.Mark | None = None) -> str:
         """Checks again and charges the admitted records, in one transaction. Returns the run's random id."""
-        run_id, time = secrets.token_hex(16), datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")
+        run_id = mark.run_id if mark else secrets.token_hex(16)
+        time = datetime.datetime.now(datetime.UTC).isoformat("T", "seconds")
         with upgrade.opened(self.path, write=True) as book:
+            if mark and not marks.advance(book, mark, self.path):
+                raise ValueError(f"the ledger {self.path} was just charged for a copy of this run's folder")
             book.add_files(self._check_run(book))
             cohorts = self._cohorts(book, self._admitted)
             if not all(cohort.affordable for cohort in cohorts):

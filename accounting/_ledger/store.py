@@ -88,6 +88,23 @@ class Book:
         values = (*run[:4], run.price.summed, *run.price.once, run.id_column)
         return self._insert("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *values)
 
+    def set_run_size(self, number: int, records: int) -> None:
+        self._execute("UPDATE runs SET records = ? WHERE number = ?", (records, number))
+
+    def mark(self, run_id: str) -> str | None:
+        if not self._execute("SELECT 1 FROM sqlite_master WHERE name = 'marks'").fetchone():
+            return None
+        row = self._execute("SELECT mark FROM marks WHERE run_id = ?", (run_id,)).fetchone()
+        return row[0] if row else None
+
+    def set_mark(self, run_id: str, mark: str) -> None:
+        """The table is optional and outside the checksum, so that any reader of version 2 accepts the file.
+
+        Damage to it can only make a run's folder be refused.
+        """
+        self._execute("CREATE TABLE IF NOT EXISTS marks (run_id TEXT PRIMARY KEY, mark TEXT) WITHOUT ROWID")
+        self._execute("REPLACE INTO marks VALUES (?, ?)", (run_id, mark))
+
     def history(self, number: int) -> History:
         """Number 0 is the history of a record that has spent nothing."""
         if not number:

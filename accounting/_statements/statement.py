@@ -1,25 +1,27 @@
 """An output's privacy record, as one page for someone who is not a specialist."""
 
+import dataclasses
 import math
 import textwrap
 from pathlib import Path
 
-from _dp_io.privacy_record import PrivacyRecord
+from _dp_io import messages
+from _dp_io.privacy_record import PrivacyRecord, Shuffled
 from accounting._statements import attacker_odds, finding
 
 _WIDTH = 88
 _UNITS = {
     "image": "The content of each image file.",
-    "row": "The content of each row: its text or clip, and its label if labels are released.",
+    "row": "The content of each row: its text, clip or vector, and its label if labels are released.",
     "person": "The content of all the {parts} of each person, taken together.",
 }
 # What each kind of output is, and whom its guarantee holds against.
 _KINDS = {
     "adapted": ("an image classifier that was adapted to a folder of images", "has this folder"),
-    "release": ("a release: noisy vectors that stand for rows of text or speech", "has this file"),
+    "release": ("a release: noisy vectors that stand for texts, speech or embeddings", "has this file"),
     "sender": (
-        "a model that turns rows of text or speech into noisy vectors. The guarantee below is that of each "
-        "release made with it, not of this folder",
+        "a model that turns texts, speech or embeddings into noisy vectors. The guarantee below is that of "
+        "each release made with it, not of this folder",
         "has one release and this model",
     ),
     "head": (
@@ -27,6 +29,17 @@ _KINDS = {
         "has this folder and the release",
     ),
 }
+_RESPONSE = (
+    "The mechanism is randomised response: a release holds only the class that the owner's model predicted "
+    "for each row and task, which is sometimes swapped at random for another, and any randomised labels."
+)
+_SHUFFLING_ASSUMES = (
+    "the order is secret;",
+    "no ids, original order or unshuffled labels go along with the rows;",
+    "every row uses the same mechanism;",
+    "each person has one row;",
+    "the other rows' noise is secret.",
+)
 
 
 def explain(path: str | Path) -> str:
@@ -37,7 +50,8 @@ def explain(path: str | Path) -> str:
     """
     record, kind = finding.find(Path(path))
     what, holder = _KINDS[kind]
-    page = [f"Privacy statement for {path}", _section("What it is", f"This is {what}.")]
+    about = [f"This is {what}.", *([_RESPONSE] if record.mechanism.get("name") == "response" else [])]
+    page = [f"Privacy statement for {path}", _section("What it is", *about)]
     if record.private:
         page += [
             _section("What is protected", *_protected(record, kind)),
@@ -48,6 +62,8 @@ def explain(path: str | Path) -> str:
             ),
             _section("The best attacker's odds", *_attack(record)),
         ]
+        if record.shuffled is not None:
+            page.append(_section("What shuffling adds", *_shuffling(record, record.shuffled)))
     else:
         page.append(_section("What is protected", "NOTHING. Treat it as you would treat the raw data."))
     page.append(_section("What is not covered", *(f"- {limit}" for limit in record.not_covered)))
@@ -83,7 +99,24 @@ def _protected(record: PrivacyRecord, kind: str) -> list[str]:
 
 
 def _figures(record: PrivacyRecord) -> str:
-    return f"{record.summary()} It holds whatever the data."
+    """The figures that need no assumption, so not those of shuffling."""
+    return f"{dataclasses.replace(record, shuffled=None).summary()} It holds whatever the data."
+
+
+def _shuffling(record: PrivacyRecord, shuffled: Shuffled) -> list[str]:
+    own = messages.rounded_up(record.epsilon)
+    odds = min(
+        attacker_odds.of_any(*shuffled).accuracy, attacker_odds.of_any(record.epsilon, record.delta).accuracy
+    )
+    return [
+        "The release's rows were put in a random order, so that each hides among the others. The file as a "
+        f"whole has epsilon {messages.rounded_up(shuffled.epsilon)}, delta {shuffled.delta:g}, where a row "
+        f"on its own has epsilon {own}. The attacker above then guesses right at most {_percent(odds)} of "
+        "the time. That assumes that:",
+        *(f"- {assumption}" for assumption in _SHUFFLING_ASSUMES),
+        "If any of these fails, rely on the figures of the sections above. Shuffling covers this release "
+        f"only, and a ledger is still charged the row's own epsilon of {own}.",
+    ]
 
 
 def _attack(record: PrivacyRecord) -> list[str]:

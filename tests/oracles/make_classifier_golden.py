@@ -24,9 +24,14 @@ COLOURS = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25]}
 CLASSES = [
     *("Beit", "Bit", "Blip", "ChineseCLIP", "CLIP", "ConvNext"),
     *("DeiT", "MobileNetV1", "MobileNetV2", "Pvt", "Siglip", "ViT"),
+    *("EfficientNet", "Levit", "MobileViT", "PoolFormer", "Segformer"),
 ]
 CLIP = {"image_processor_type": "CLIPImageProcessor", "size": 18, "crop_size": 16}
 CONVNEXT = {"size": {"shortest_edge": 21}, "do_center_crop": True}
+EFFICIENTNET = {"image_processor_type": "EfficientNetImageProcessor", "size": 20, "image_std": COLOURS["std"]}
+MOBILEVIT = {"feature_extractor_type": "MobileViTFeatureExtractor", "size": 20, "crop_size": 16}
+POOLFORMER = {"image_processor_type": "PoolFormerImageProcessor", "crop_size": 16}
+OBLONG = {"height": 18, "width": 24}
 PROCESSORS = {
     **{name: {"image_processor_type": f"{name}ImageProcessor"} for name in CLASSES},
     "vit, CLIP": CLIP,
@@ -37,6 +42,17 @@ PROCESSORS = {
     "two crops": CONVNEXT | {"crop_size": {"height": 12, "width": 14}},
     "crop pads": CONVNEXT | {"crop_size": 24},
     "squash and crop": CONVNEXT | {"size": 384, "crop_pct": None, "crop_size": 300},
+    "offset": EFFICIENTNET | {"rescale_factor": 1 / 127.5, "rescale_offset": True, "include_top": False},
+    "top alone": EFFICIENTNET | {"do_normalize": False, "do_center_crop": True, "crop_size": 17},
+    "Levit squashes": {"image_processor_type": "LevitImageProcessor", "size": OBLONG, "crop_size": 16},
+    "Levit by number": {"image_processor_type": "LevitImageProcessor", "size": 20, "crop_size": 16},
+    "MobileViT in RGB": MOBILEVIT | {"do_flip_channel_order": False},
+    "MobileViT never normalises": MOBILEVIT | {"do_normalize": True},
+    "ViT never flips": {"image_processor_type": "ViTImageProcessor", "do_flip_channel_order": True},
+    "PoolFormer oblong": POOLFORMER | {"size": OBLONG},
+    "PoolFormer square": POOLFORMER | {"size": {"height": 20, "width": 20}, "crop_pct": 0.8},
+    "Segformer never crops": {"image_processor_type": "SegformerImageProcessor", "size": 20}
+    | {"do_center_crop": True, "crop_size": 16},
 }
 # Changes to the timm checkpoints' model_args and pretrained_cfg, and the tensors that they make needless.
 TIMM = {
@@ -51,6 +67,11 @@ TIMM = {
         {"crop_mode": "squash", "input_size": [3, 32, 40]},
         "gamma",
     ),
+}
+CROP_MODES = {
+    "border": {"crop_mode": "border", "crop_pct": 1.0},
+    "oblong border": {"crop_mode": "border", "input_size": [3, 32, 45]},
+    "oblong centre": {"crop_mode": "center", "input_size": [3, 45, 32]},
 }
 
 
@@ -125,6 +146,8 @@ def variants(images, scratch):
     """Writes the checkpoints' other settings with their results, one on each line."""
     cases = {name: processor_variant(name, case, images, scratch) for name, case in PROCESSORS.items()}
     cases |= {name: timm_variant(name, *case, images, scratch) for name, case in TIMM.items()}
+    for name, mode in CROP_MODES.items():
+        cases[name] = timm_variant("timm_convnext", {}, mode, (), images, scratch / name)
     lines = (json.dumps({"name": name, **case}) + "\n" for name, case in cases.items())
     (GOLDEN / "variants.jsonl").write_text("".join(lines))
 

@@ -68,3 +68,22 @@ class Tiny:
 @pytest.fixture
 def tiny():
     return Tiny()
+
+
+@pytest.fixture
+def onnx_model(tmp_path):
+    """Writes a graph, given in ONNX's text form, with random weights of the given shapes."""
+    import onnx
+
+    def write(text, name="model.onnx", dtype=np.float32, **shapes):
+        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> model {text}')
+        rng = np.random.default_rng(0)
+        for weight, shape in shapes.items():
+            model.graph.initializer.append(
+                onnx.numpy_helper.from_array(rng.normal(size=shape).astype(dtype), weight)
+            )
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        onnx.save(model, path)
+        return path
+
+    return write

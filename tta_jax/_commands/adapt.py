@@ -1,19 +1,27 @@
 """Adapting a checkpoint to a folder of images, and saving it with its privacy record."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from _dp_io import figures, files, messages, privacy_record
-from accounting._shared import Admission, LedgerOptions, chains, paid_for
-from tta_jax._commands import adapt_options, earlier_runs, stream_plot
+from _dp_io import drafts, files
+from _dp_io.privacy_record import PrivacyRecord
+from accounting._shared import Admission, LedgerOptions, chains, charged, paid_for
+from tta_jax._commands import admitting, earlier_runs, judging, outputs, work_folder
 from tta_jax._commands.adapt_loop import AdaptLoop
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
-from tta_jax._images import batching, discovery
-from tta_jax._images.discovery import Record
-from tta_jax.models._classifier import load_classifier
+from tta_jax._commands.work_folder import WorkFolder
+from tta_jax._core.adapter import Adapter, AdapterState
+from tta_jax._core.parameters import PyTree
+from tta_jax._images import batching, stored
+from tta_jax._images.image_set import ImageSet, Record, open_images
+from tta_jax._restarts import journal, snapshots
+from tta_jax._verdict import budget as verdict_budget
+from tta_jax._verdict.verdict import Verdict
+from tta_jax.models._classifier import Classifier
+from tta_jax.models._loading import load_classifier, split_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +34,14 @@ class Adaptation:
         predictions: What the model predicted for each image as it adapted, in the order of the stream.
             They are not private.
         records: The number of images, or with `group_by` of people.
+        verdict: Whether the adapted model looks better than its source. The guarantee covers it. It is None
+            with `no_verdict`.
     """
 
     privacy: dict[str, Any]
     predictions: list[Prediction]
     records: int
+    verdict: Verdict | None = None
 
 
 def adapt_folder(
@@ -38,8 +49,11 @@ def adapt_folder(
     *,
     model: str | Path,
     out: str | Path,
+    path_column: str | None = None,
+    quoting: str | None = None,
     predictions: str | Path | None = None,
     report: str | Path | None = None,
+    work: str | Path | None = None,
     new_records: bool = False,
     ledger: str | Path | None = None,
     budget: float | None = None,
@@ -50,102 +64,150 @@ def adapt_folder(
 ) -> Adaptation:
     """Does what `dp-tta adapt` does; `settings` are its other options, such as `epsilon=10`.
 
-    Each image is used once, in a secret random order. The new folder `out` receives the adapted model and
-    `privacy.json`, and nothing else. Mistakes raise ValueError or OSError before the slow work starts, and
-    so does a run that would overspend. A `ledger` is charged after that work, before anything is written.
+    Each image is learned from once, in a secret random order. The new folder `out` receives the adapted model
+    and `privacy.json`, and nothing else. Mistakes raise ValueError or OSError before the slow work starts,
+    and so does a run that would overspend. A `ledger` is charged after that work, before anything is written;
+    with `work`, it is charged once, at the start.
     """
-    folder, out, options = Path(images), Path(out), AdaptOptions(**settings)
+    model_options, settings = split_options(settings)
+    options = AdaptOptions(**settings)
     ledger_options = LedgerOptions(
         ledger=ledger, budget=budget, budget_delta=budget_delta, skip_spent=skip_spent, copies=copies
     )
     ledger_options.require_guarantee(options.price is not None)
-    _check_outputs(out, model=model, predictions=predictions, report=report, ledger=ledger)
-    paths = discovery.find(folder)
-    records = discovery.of_people(paths, folder) if options.group_by else discovery.of_images(paths, folder)
+    targets = outputs.Outputs(
+        Path(out), *(None if path is None else Path(path) for path in (predictions, report))
+    )
+    if work is None or not Path(work, journal.FILE_NAME).exists():  # or the run may have written some already
+        targets.require_new()
+    outputs.require_apart(targets.out, model, predictions, report, ledger, work)
+
+    image_set = open_images(images, path_column=path_column, group_by=options.group_by, quoting=quoting)
     if options.fisher_images is not None:
-        _check_disjoint(paths, discovery.find(Path(options.fisher_images)))
-    classifier = load_classifier(model)
-    batching.require_readable(paths, classifier, folder)
-    parent = earlier_runs.read(model, options.unit) if options.price else None
+        _check_disjoint(image_set, open_images(options.fisher_images))
+    classifier = load_classifier(model, **model_options)
+    options = options.fitted_to(classifier)
+    params = options.params_for(classifier)
+    batching.require_readable(image_set, classifier)
+    parent = earlier_runs.read(classifier, options.unit) if options.price else None
     ledger_options.require_guarantee(parent is None or parent.private)
-    admission = _admit(records, ledger_options, options)
-    records = [
-        record._replace(admitted=admitted)
-        for record, admitted in zip(records, admission.admitted, strict=True)
-    ]
-    if parent is not None:
-        new_records = earlier_runs.records_are_new(parent, admission, declared=new_records, model=model)
+    run = _Run(options, ledger_options, image_set, classifier, params, parent, new_records, targets)
+    if work is None:
+        return run.at_once()
 
-    adapter = options.adapter_for(classifier, len(records))
-    assert adapt_options.price_of(adapter.privacy) == options.price  # the charge matches the noise
-    batch_size, window = options.read_size_and_window(classifier, adapter.privacy)
-    loop = AdaptLoop(adapter, classifier, folder, options.precision, batch_size, window)
-    stream = batching.shuffled(records, options.insecure_seed)
-    state = loop.over_people(stream) if options.group_by else loop.over_images(stream)
-
-    files.require_new(out)  # again, so that a name taken or a disk filled during the work costs no budget
-    privacy = admission.charge(options.record(adapter))
-    if parent is not None:
-        privacy = chains.composed(parent, privacy, new_records=new_records)
-    with paid_for(privacy):
-        with files.staged(out) as draft:
-            classifier.save(adapter.merge(classifier.params, state), draft)
-            privacy.write(draft)
-        if predictions is not None:
-            files.write_csv(Path(predictions), Prediction._fields, loop.predictions)
-        if report is not None:
-            stream_plot.write(Path(report), loop.predictions)
-    return Adaptation(privacy.to_dict(), loop.predictions, len(records))
+    for path in filter(None, (ledger, report)):
+        if drafts.is_within(Path(path), Path(images)):  # on resuming, it could count as one more image
+            raise ValueError(f"with --work, {path} must lie outside {images}")
+    pinned = {
+        "command": "adapt",
+        **options.pinned(classifier, parent),
+        "ledger": ledger is not None,
+        "images_digest": work_folder.digest_of(image_set.records),
+    }
+    folder = WorkFolder(Path(work), pinned, None if ledger is None else Path(ledger))
+    with contextlib.closing(folder.journal):
+        return run.resumably(folder)
 
 
-def _check_outputs(
-    out: Path,
-    *,
-    model: str | Path,
-    predictions: str | Path | None,
-    report: str | Path | None,
-    ledger: str | Path | None,
-) -> None:
-    """Raises unless every output can be written, and none that is sensitive would be shared with a model."""
-    files.require_new(out)
-    if predictions is not None:
-        files.require_new(Path(predictions))
-    if report is not None:
-        figures.require_possible(Path(report))
-    files.require_apart(out, predictions, report, ledger)
-    if Path(model, privacy_record.FILE_NAME).is_file():  # it is an earlier output, and may be shared too
-        files.require_apart(Path(model), predictions, report, ledger)
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """An adaptation whose options, images and model have been checked."""
+
+    options: AdaptOptions
+    ledger_options: LedgerOptions
+    images: ImageSet
+    classifier: Classifier
+    params: PyTree  # the classifier's, in the precision to compute with
+    parent: PrivacyRecord | None
+    declared_new: bool
+    targets: outputs.Outputs
+
+    def at_once(self) -> Adaptation:
+        admission, stream, new_records = self._admit()
+        adapter = self.options.adapter_for(self.classifier, len(stream))
+        privacy, loop = self.options.record(adapter), self._loop(adapter)
+        state = loop.over_people(stream) if self.options.group_by else loop.over_images(stream)
+        verdict = self._judge(adapter, state, stream)
+
+        files.require_new(self.targets.out)  # again, so that a name taken or a disk filled costs no budget
+        privacy = self._with_parent(admission.charge(privacy), new_records)
+        with paid_for(privacy):
+            adapted = adapter.merge(self.classifier.params, state)
+            self.targets.write(self.classifier, adapted, privacy, loop.predictions)
+        return Adaptation(privacy.to_dict(), loop.predictions, len(stream), verdict)
+
+    def resumably(self, work: WorkFolder) -> Adaptation:
+        records, has_begun = self.images.records, work.journal.resume(work.ledger)
+        if "verdict" not in work.journal.progress:
+            self.targets.require_new()
+        adapter = self.options.adapter_for(self.classifier, len(records))
+        privacy = self.options.record(adapter, also_not_covered=(work_folder.NOT_COVERED,))
+        if not has_begun:
+            admission, stream, new_records = self._admit()
+            admission.charge(privacy, work.begin(records, stream, new_records=new_records))
+        if work.ledger is not None:
+            privacy = charged(privacy, work.journal.mark.run_id)
+        privacy = self._with_parent(privacy, work.journal.progress["new_records"])
+
+        stream, predictions, done = work.stream(records), work.predictions(), work.journal.progress["done"]
+        if done < len(stream):
+            loop = dataclasses.replace(
+                self._loop(adapter),
+                saved=work.journal.arrays,
+                predictions=predictions,
+                after_batch=lambda state, more: work.checkpoint(state, predictions, done + more, len(stream)),
+            )
+            over = loop.over_people if self.options.group_by else loop.over_images
+            work.save(over(stream[done:]), predictions, len(stream))
+        state = snapshots.restored(adapter.init(self.classifier.params), work.journal.arrays)
+        begun = work.journal.progress.get("outputs", ())
+        if "verdict" not in work.journal.progress:
+            work.finish(self._judge(adapter, state, stream), self.targets.names)
+
+        adapted, verdict = adapter.merge(self.classifier.params, state), work.journal.progress["verdict"]
+        self.targets.write(self.classifier, adapted, privacy, predictions, begun=begun)
+        return Adaptation(privacy.to_dict(), predictions, len(stream), verdict and Verdict.from_dict(verdict))
+
+    def _admit(self) -> tuple[Admission, list[Record], bool]:
+        """The admission, the records in a secret order, and whether the parent model used none of them."""
+        options = self.options
+        admission, records = admitting.admit(
+            self.images,
+            self.ledger_options,
+            command="adapt",
+            unit=options.unit,
+            price=options.price,
+            delta=options.delta,
+        )
+        options.warn_of_little_use(self.classifier, len(records))
+        new_records = self.parent is not None and earlier_runs.records_are_new(
+            self.parent, admission, declared=self.declared_new, model=self.classifier._source
+        )
+        return admission, batching.shuffled(records, self.options.insecure_seed), new_records
+
+    def _loop(self, adapter: Adapter) -> AdaptLoop:
+        batch_size, window = self.options.read_size_and_window(self.classifier, adapter.privacy)
+        return AdaptLoop(adapter, self.classifier, self.params, batch_size, window)
+
+    def _judge(self, adapter: Adapter, state: AdapterState, stream: list[Record]) -> Verdict | None:
+        if (noise := self.options.verdict_noise) is None:
+            return None
+        return judging.verdict_for(
+            stream,
+            (self.classifier, adapter.merge(self.params, state)),
+            (self.classifier, self.params),
+            noise_multiplier=noise,
+            class_shares=self.options.declared_shares(self.classifier),
+            insecure_seed=self.options.insecure_seed,
+            most_records=verdict_budget.records_needed(noise),
+        )
+
+    def _with_parent(self, privacy: PrivacyRecord, new_records: bool) -> PrivacyRecord:
+        return chains.composed(self.parent, privacy, new_records=new_records) if self.parent else privacy
 
 
-def _check_disjoint(protected: Sequence[Path], public: Sequence[Path]) -> None:
-    in_protected, in_public = set(protected), set(public)
-    for group in discovery.copies([*protected, *public]):
+def _check_disjoint(protected: ImageSet, public: ImageSet) -> None:
+    in_protected, in_public = set(protected.files), set(public.files)
+    for group in stored.copies([*protected.files, *public.files]):
         if in_protected.intersection(group) and in_public.intersection(group):
             raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")
-
-
-def _admit(records: Sequence[Record], ledger_options: LedgerOptions, options: AdaptOptions) -> Admission:
-    if ledger_options.ledger is None:  # with a ledger, a copy stops the run
-        _warn_of_copies(records)
-    admission = ledger_options.admit(
-        [record.id for record in records],
-        command="adapt",
-        unit=options.unit,
-        price=options.price,
-        delta=options.delta,
-        files=((record.id, path) for record in records for path in record.paths),
-    )
-    if not any(admission.admitted):
-        raise ValueError(
-            "no record can afford this run, and adapting to none would only add noise to the model"
-        )
-    return admission
-
-
-def _warn_of_copies(records: Sequence[Record]) -> None:
-    """Only warns, because the reported epsilon must never depend on the images' content."""
-    record_of = {path: index for index, record in enumerate(records) for path in record.paths}
-    for group in discovery.copies(list(record_of)):
-        if len({record_of[path] for path in group}) > 1:
-            shown = ", ".join(map(str, group[:5]))
-            messages.warn(f"{len(group)} copies of one image count as separate records: {shown}")

@@ -1,8 +1,7 @@
-"""Passing a folder's records through an adapter, in batches of one fixed size."""
+"""Passing records through an adapter, in batches of one fixed size."""
 
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +12,12 @@ from tta_jax._commands import predicting
 from tta_jax._commands.predicting import Prediction
 from tta_jax._core import per_person_step
 from tta_jax._core.adapter import Adapter, AdapterState
+from tta_jax._core.parameters import PyTree
 from tta_jax._images import batching
-from tta_jax._images.discovery import Record
-from tta_jax.models import _precision
+from tta_jax._images.image_set import Record
+from tta_jax._images.stored import StoredImage
+from tta_jax._restarts import snapshots
+from tta_jax._restarts.journal import Arrays
 from tta_jax.models._classifier import Classifier
 
 
@@ -25,11 +27,12 @@ class AdaptLoop:
 
     adapter: Adapter
     classifier: Classifier
-    folder: Path
-    precision: str
+    params: PyTree  # the classifier's, in the precision to compute with
     batch_size: int  # in records
     window: int  # the stream is padded to a multiple of this many batches
     predictions: list[Prediction] = dataclasses.field(default_factory=list)  # filled as the stream passes
+    saved: Arrays = dataclasses.field(default_factory=dict)  # the state to carry on from, if there is one
+    after_batch: Callable[[AdapterState, int], None] = lambda *_: None  # gets the number of slots so far
 
     def over_images(self, records: Sequence[Record]) -> AdapterState:
         """The last state, after a stream in which each record is one image."""
@@ -37,10 +40,11 @@ class AdaptLoop:
         params, state = devices.copy(self._start())
         groups = batching.cut(records, self.batch_size, self.window)
         batches = batching.read(list(map(_paths, groups)), self.classifier, self.batch_size, "Adapting")
-        for group, batch in zip(groups, batches, strict=True):
+        for count, (group, batch) in enumerate(zip(groups, batches, strict=True), 1):
             pixels, mask = devices.split((batch.pixels, batch.readable & self._admitted(group)))
             state, logits = step(params, state, pixels, mask)
             self._predict(_paths(group), batch.readable, logits)
+            self.after_batch(state, count * self.batch_size)
         return state
 
     def over_people(self, people: Sequence[Record]) -> AdapterState:
@@ -60,10 +64,10 @@ class AdaptLoop:
             for places in layout
         ]
         chunks = batching.read(paths_by_chunk, self.classifier, lanes, "Adapting")
-        for group, layout in zip(groups, layouts, strict=True):
+        for count, (group, layout) in enumerate(zip(groups, layouts, strict=True), 1):
             pending, admitted = empty, self._admitted(group)
-            readable_of: dict[Path | None, bool] = {}
-            logits_of: dict[Path | None, np.ndarray] = {}
+            readable_of: dict[StoredImage | None, bool] = {}
+            logits_of: dict[StoredImage | None, np.ndarray] = {}
             for places in layout:
                 chunk = next(chunks)
                 pixels, mask = devices.split((chunk.pixels, chunk.readable & admitted[places.slot]))
@@ -74,17 +78,18 @@ class AdaptLoop:
             if paths := _paths(group):
                 readable = np.array([readable_of[path] for path in paths])
                 self._predict(paths, readable, np.array([logits_of[path] for path in paths]))
+            self.after_batch(state, count * self.batch_size)
         next(chunks, None)  # ends the progress bar
         return state
 
     def _start(self) -> tuple[Any, AdapterState]:
         """The parameters to compute with, and the first state."""
-        params = self.classifier.params
-        return _precision.cast(params, self.precision), self.adapter.init(params)
+        return self.params, snapshots.restored(self.adapter.init(self.classifier.params), self.saved)
 
-    def _predict(self, paths: Sequence[Path], readable: np.ndarray, logits: Any) -> None:
-        labels = self.classifier.labels
-        self.predictions.extend(predicting.from_logits(paths, readable, logits, labels, self.folder))
+    def _predict(self, paths: Sequence[StoredImage], readable: np.ndarray, logits: Any) -> None:
+        self.predictions.extend(
+            predicting.from_logits([path.name for path in paths], readable, logits, self.classifier)
+        )
 
     def _admitted(self, group: Sequence[Record]) -> np.ndarray:
         """bool[batch_size]: the slots to learn from. Padding is False."""
@@ -93,11 +98,11 @@ class AdaptLoop:
         return admitted
 
 
-def _paths(records: Sequence[Record]) -> list[Path]:
+def _paths(records: Sequence[Record]) -> list[StoredImage]:
     return [path for record in records for path in record.paths]
 
 
-def _paths_in_chunk(people: Sequence[Record], places: per_person_step.Places) -> list[Path | None]:
+def _paths_in_chunk(people: Sequence[Record], places: per_person_step.Places) -> list[StoredImage | None]:
     """The image in each lane of a chunk; None for an idle lane."""
     lanes = zip(places.slot, places.image, strict=True)
     return [people[slot].paths[image] if slot >= 0 else None for slot, image in lanes]

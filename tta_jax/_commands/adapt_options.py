@@ -1,24 +1,33 @@
 """How a folder is to be adapted: checked before any slow work, then turned into an adapter."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import optax
 
 import dp_jax
 from _dp_io import checks, messages
 from _dp_io.privacy_record import PrivacyRecord
-from accounting._shared import Price
+from accounting._shared import Price, chains
+from tta_jax._commands import class_shares, inspecting
 from tta_jax._commands.method_names import EARLY_LAYERS_ONLY, METHODS
+from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, Privacy
+from tta_jax._core.parameters import PyTree, Selector
 from tta_jax._default import factory, step_size
-from tta_jax._images import batching, discovery
+from tta_jax._images import batching
+from tta_jax._images.image_set import open_images
 from tta_jax._methods.factory import adapter
 from tta_jax._methods.fisher import fisher_information
+from tta_jax._restarts import snapshots
+from tta_jax._verdict import budget as verdict_budget
 from tta_jax.models import _precision
-from tta_jax.models._classifier import Classifier, early_norms
+from tta_jax.models._classifier import Classifier
 
 MAX_BATCH_SIZE = 4096
 _MIN_RECORDS_PER_STEP = 64
@@ -29,7 +38,7 @@ _NOT_COVERED = {
         "the number of images",
     ),
     "person": (
-        "a person who has two folders, and copies of their images in another person's folder",
+        "a person who has two folders or ids, and copies of their images under another person",
         "the number of people",
     ),
 }
@@ -50,6 +59,8 @@ class AdaptOptions:
     insecure_seed: int | None = None
     method: str = "default"
     balanced: bool = False
+    class_shares: Any = None  # a file or a mapping; after `fitted_to`, a share for each class
+    no_verdict: bool = False
     batch_size: int = 64
     window: int | None = None
     learning_rate: float | None = None
@@ -57,8 +68,10 @@ class AdaptOptions:
     fisher_images: str | Path | None = None
     precision: str = "auto"
     group_by: str | None = None
+    trainable: Sequence[str] | str | None = None
 
     def __post_init__(self) -> None:
+        checks.store(self, trainable=[self.trainable] if isinstance(self.trainable, str) else self.trainable)
         if self.no_privacy == (self.epsilon is not None):
             raise ValueError("give either --epsilon or, for a run without a guarantee, --no-privacy")
         if self.method not in ("default", *METHODS):
@@ -69,10 +82,12 @@ class AdaptOptions:
             )
         if self.balanced and self.method != "default":
             raise ValueError("--balanced applies to the default method only")
+        if self.balanced and self.class_shares is not None:
+            raise ValueError("--balanced declares even shares, so give it or --class-shares, not both")
         if self.fisher_images is not None and self.method != "eata":
             raise ValueError("--fisher-images applies to --method eata only")
-        if self.group_by not in (None, "folder"):
-            raise ValueError(f"--group-by takes only `folder`, for one a person; got {self.group_by!r}")
+        if self.group_by == "":
+            raise ValueError("--group-by is empty; give `folder`, or the column that names each person")
         if self.group_by and self.no_privacy and self.method != "default":
             raise ValueError(
                 "--group-by needs --epsilon or the default method; the original forms have no slots"
@@ -95,7 +110,29 @@ class AdaptOptions:
     @property
     def price(self) -> Price | None:
         """What the run will cost a record; None if it has no guarantee."""
-        return price_of(self._privacy())
+        return None if self.no_privacy or self.insecure_seed is not None else Price.of_sums(self._noise)
+
+    @functools.cached_property
+    def _noise(self) -> float:
+        """The noise multiplier of one sum that would cost what the whole run does; 0 without privacy."""
+        if self.epsilon is None:
+            return 0.0
+        return dp_jax.Gaussian.calibrate(
+            self.epsilon, delta=self.delta, clip_norm=1.0, batch_size=1
+        ).noise_multiplier
+
+    def _noise_for(self, share: float) -> float:
+        """The noise multiplier of a part that takes this share of mu squared, rounded up."""
+        return self._noise if share == 1 else self._noise / math.sqrt(share) * (1 + 1e-12)
+
+    @property
+    def _verdict_share(self) -> float:
+        return 0.0 if self.no_verdict else verdict_budget.SHARE
+
+    @property
+    def verdict_noise(self) -> float | None:
+        """The noise multiplier of the verdict's sum; None if there is no verdict."""
+        return None if self.no_verdict else self._noise_for(self._verdict_share)
 
     @property
     def _batches_per_update(self) -> int:
@@ -119,34 +156,99 @@ class AdaptOptions:
         clip_norm = step_size.CLIP_NORM if self.clip_norm is None else self.clip_norm
         records_per_update = self.batch_size * self._batches_per_update
         if self.epsilon is not None:
-            gaussian = dp_jax.Gaussian.calibrate(
-                self.epsilon, delta=self.delta, clip_norm=clip_norm, batch_size=records_per_update
+            return dp_jax.Gaussian(
+                clip_norm=clip_norm,
+                noise_multiplier=self._noise_for(1 - self._verdict_share),
+                batch_size=records_per_update,
+                insecure_seed=self.insecure_seed,
             )
-            return dataclasses.replace(gaussian, insecure_seed=self.insecure_seed)
         if self.clip_norm is not None:
             return dp_jax.ClipOnly(clip_norm=clip_norm, batch_size=records_per_update)
         return None
 
-    def adapter_for(self, classifier: Classifier, records: int) -> Adapter:
-        """The adapter for a stream of this many records."""
+    def _selector(self, classifier: Classifier) -> Selector | None:
+        return inspecting.matching(self.trainable or (), classifier.params)
+
+    def fitted_to(self, classifier: Classifier) -> Self:
+        """The options with the class shares read. Raises if they cannot be used with this model."""
+        if classifier.multi_label and (self.balanced or self.method not in ("default", "tent")):
+            raise ValueError(
+                "a multi-label model takes the default method or --method tent, without --balanced"
+            )
+        if self.class_shares is None:
+            return self
+        shares = class_shares.read(self.class_shares, classifier.labels, multi_label=classifier.multi_label)
+        return dataclasses.replace(self, class_shares=shares.tolist())
+
+    def declared_shares(self, classifier: Classifier) -> np.ndarray | None:
+        if self.balanced:
+            return np.full(len(classifier.labels), 1 / len(classifier.labels))
+        return None if self.class_shares is None else np.array(self.class_shares)
+
+    def warn_of_little_use(self, classifier: Classifier, records: int) -> None:
+        """Call it before the ledger is charged. It reads public facts alone."""
+        noise, classes = self._noise_for(1 - self._verdict_share), len(classifier.labels)
+        shares_help = False
+        if self.method == "default" and self.declared_shares(classifier) is not None:
+            why_not = factory.why_shares_are_unused(
+                classifier.params,
+                noise_multiplier=noise,
+                records=records,
+                classes=classes,
+                multi_label=classifier.multi_label,
+                balanced=self.balanced,
+            )
+            if not (shares_help := why_not is None):
+                flag = "--balanced" if self.balanced else "--class-shares"
+                messages.warn(f"{flag} has no effect on the adaptation, because {why_not}")
+        if noise and not shares_help and records < (least := factory.least_records(noise, classes)):
+            messages.warn(
+                f"{records} records are probably too few to help at epsilon {self.epsilon:g}, and still "
+                f"spend it; plan on {least:,} or more"
+            )
+
+    def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:
+        """What must stay the same when a run carries on. The precision may change with the machine."""
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del options["precision"], options["no_verdict"]
+        recipe = dataclasses.asdict(classifier._require_preprocessing())
+        return options | {
+            "fisher_images": self.fisher_images is not None,
+            "verdict_share": self._verdict_share,
+            "multi_label": classifier.multi_label,
+            "model_digest": snapshots.digest(classifier.params),
+            "model's earlier runs": parent and (chains.links(parent) if parent.private else "not private"),
+            **{f"preprocessing's {name}": value for name, value in recipe.items()},
+        }
+
+    def params_for(self, classifier: Classifier) -> PyTree:
+        """The parameters to compute with. A matrix that is rounded to bfloat16 cannot be adapted."""
+        params = classifier._network.in_precision(self.precision)
+        selector, by_name = self._selector(classifier), parameters.by_name(params)
+        chosen = parameters.select(classifier.params, selector) if selector else {}
+        if all(by_name[name].dtype == value.dtype for name, value in chosen.items()):
+            return params
+        if self.precision != "auto":
+            raise ValueError("--trainable chooses matrices that --precision bfloat16 freezes; leave one out")
+        return classifier.params
+
+    def adapter_for(self, classifier: Classifier, records: int, *, live: bool = False) -> Adapter:
+        """The adapter for a stream of this many records. `live` is as in `factory.build`."""
         if self.method == "default":
-            return self._default_adapter(classifier, records)
+            return self._default_adapter(classifier, records, live)
         return self._named_adapter(classifier, records)
 
-    def _default_adapter(self, classifier: Classifier, records: int) -> Adapter:
-        privacy, classes = self._privacy(), len(classifier.labels)
-        noise = privacy.noise_multiplier if isinstance(privacy, dp_jax.Gaussian) else 0.0
-        if self.balanced and not factory.balances(noise, records, classes):
-            messages.warn(
-                f"--balanced has no effect on {records} records in {classes} classes at this epsilon"
-            )
+    def _default_adapter(self, classifier: Classifier, records: int, live: bool) -> Adapter:
         return factory.build(
             classifier.apply,
-            noise_multiplier=noise,
+            noise_multiplier=self._noise_for(1 - self._verdict_share),
             records=max(records, step_size.RECORDS_PER_UPDATE),  # a shorter stream is padded
-            classes=classes,
+            classes=len(classifier.labels),
             balanced=self.balanced,
-            trainable=None,
+            class_shares=self.class_shares,
+            live=live,
+            multi_label=classifier.multi_label,
+            trainable=self._selector(classifier),
             microbatch_size=batching.microbatch_size(classifier),
             insecure_seed=self.insecure_seed,
         )
@@ -158,35 +260,45 @@ class AdaptOptions:
         else:
             published_rate = 0.001 * self.batch_size * self._batches_per_update / 64  # 0.001 for 64 records
             optimizer = optax.sgd(self.learning_rate or published_rate, step_size.MOMENTUM)
-        if self.fisher_images is None:
-            method = METHODS[self.method]()
-        else:
-            method = METHODS[self.method](fisher=public_fisher(classifier, Path(self.fisher_images)))
+        trainable = self._selector(classifier)
+        if trainable is None and self.method in EARLY_LAYERS_ONLY:
+            trainable = classifier._network.early_norms()
+        options: dict[str, Any] = {"multi_label": True} if classifier.multi_label else {}
+        if self.fisher_images is not None:
+            options["fisher"] = public_fisher(classifier, Path(self.fisher_images), trainable)
         _, window = self.read_size_and_window(classifier, privacy)
         return adapter(
             classifier.apply,
-            method,
+            METHODS[self.method](**options),
             optimizer,
             privacy=privacy,
-            trainable=early_norms(classifier.params) if self.method in EARLY_LAYERS_ONLY else None,
+            trainable=trainable,
             window=window,
             microbatch_size=batching.microbatch_size(classifier),
         )
 
-    def record(self, used: Adapter) -> PrivacyRecord:
-        """The guarantee, computed from the mechanism that drew the noise and not from these options."""
+    def record(self, used: Adapter, *, also_not_covered: tuple[str, ...] = ()) -> PrivacyRecord:
+        """The guarantee of the adaptation and the verdict together, checked against the noise of each."""
         mechanism: dict[str, Any] = {"name": "none", "method": self.method}
-        privacy, epsilon = used.privacy, used.epsilon(delta=self.delta)
+        privacy, epsilon = used.privacy, math.inf
         if privacy is not None:
             mechanism.update(name="clip_only", clip_norm=privacy.clip_norm, batch_size=privacy.batch_size)
         if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier:
+            # The parts' mu squared adds. Together they cost at most what the ledger is charged.
+            noise = privacy.noise_multiplier
+            if (verdict := self.verdict_noise) is not None:
+                noise *= verdict / math.hypot(noise, verdict)
+            if noise < self._noise:
+                raise RuntimeError("the run's noise is less than its epsilon needs; this is a bug in dp-jax")
+            epsilon = dataclasses.replace(privacy, noise_multiplier=self._noise).epsilon(delta=self.delta)
             mechanism |= {
                 "name": "gaussian",
-                "noise_multiplier": privacy.noise_multiplier,
+                "noise_multiplier": self._noise,
+                "verdict_share": self._verdict_share,
                 "correlation": privacy.correlation,
                 "seeded": privacy.insecure_seed is not None,
             }
-        limits: tuple[str, ...] = _NOT_COVERED[self.unit] + _NEVER_COVERED
+        limits: tuple[str, ...] = _NOT_COVERED[self.unit] + _NEVER_COVERED + also_not_covered
         if self.fisher_images is not None:
             limits += ("the images given as --fisher-images",)
         return PrivacyRecord(
@@ -206,16 +318,17 @@ def price_of(privacy: Privacy) -> Price | None:
     return None
 
 
-def public_fisher(classifier: Classifier, folder: Path) -> Any:
+def public_fisher(classifier: Classifier, folder: Path, trainable: Selector | None = None) -> Any:
     """EATA's Fisher information, from a folder of public images."""
-    paths = discovery.find(folder)
-    batching.require_readable(paths, classifier, folder)
+    images = open_images(folder)
+    batching.require_readable(images, classifier)
     # Shuffled, since a batch of one class has a far larger mean gradient than EATA's beta expects.
-    groups = batching.cut(batching.shuffled(paths, insecure_seed=0), 64)
+    groups = batching.cut(batching.shuffled(images.files, insecure_seed=0), 64)
     batches = batching.read(groups, classifier, 64, "Reading the public images")
     return fisher_information(
         classifier.apply,
         classifier.params,
         (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
+        trainable=trainable,
         microbatch_size=batching.microbatch_size(classifier),
     )

@@ -6,7 +6,7 @@ import tta_jax
 
 # Each is a lambda because `tta_jax.tent` imports JAX on first use, and `--help` needs only the names.
 METHODS: dict[str, Callable[..., "tta_jax.Method"]] = {
-    "tent": lambda: tta_jax.tent(),
+    "tent": lambda **options: tta_jax.tent(**options),
     "eata": lambda **options: tta_jax.eata(**options),
     "sar": lambda: tta_jax.sar(),
     "deyo": lambda: tta_jax.deyo(),

@@ -11,7 +11,7 @@ from tta_jax._commands.predicting import Prediction
 
 def write(path: Path, stream: Sequence[Prediction]) -> None:
     rows = [(i, p.class_index, p.confidence) for i, p in enumerate(stream) if p.class_index is not None]
-    position, predicted, confidence = np.array(rows).T
+    position, predicted, confidence = np.array(rows).reshape(-1, 3).T
     span = max(1, min(64, len(rows) // 4))
     with figures.drawn(path, size=(9, 6)) as figure:
         figure.suptitle(

@@ -157,6 +157,12 @@ class Adapter:
             lambda: state,
         )
 
+    def _finish(self, params: PyTree, state: AdapterState) -> AdapterState:
+        """Updates from a window that is not full, with the noise of a full one. It must not be empty."""
+        assert state.window is not None
+        updated = self._update(PerExampleModel(self._apply_fn, params), state, state.window.secret_window_sum)
+        return updated.replace(window=state.window.renewed())
+
     def _update(self, model: PerExampleModel, state: AdapterState, total: PyTree) -> AdapterState:
         if not isinstance(self.privacy, dp_jax.Gaussian):
             return self._rule.update(model, state, total)

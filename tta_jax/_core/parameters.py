@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dp_jax._shared import widen
+from tta_jax._core.named_tensors import NamedTensors
 
 PyTree = Any
 Path = tuple[str, ...]
@@ -18,7 +19,8 @@ Selector = Callable[[Path], bool]
 Adapted = dict[str, jax.Array]
 
 _AFFINE = {"scale", "bias", "offset", "gamma", "beta", "weight"}
-_BESIDE_A_GAIN = {"bias", "beta", "running_var", "moving_variance", "var"}
+_STORED_VARIANCES = {"running_var", "moving_variance", "var"}
+_BESIDE_A_GAIN = {"bias", "beta", *_STORED_VARIANCES}
 _NORM_NAME = re.compile(r"norm|(^|[^a-z])(ln|bn|gn)([^a-z]|$)", re.IGNORECASE)
 _LAYER_SCALE = re.compile(r"layer_?scale", re.IGNORECASE)
 
@@ -37,6 +39,8 @@ def _layer_and_role(path: Path) -> tuple[Path, str]:
 
 def _normalisation_paths(params: PyTree) -> set[Path]:
     """The scales and biases of normalisation layers."""
+    if isinstance(params, NamedTensors):
+        return {(name,) for name in params.roles.adapted_by_default}
     layers: dict[Path, dict[str, Shape]] = collections.defaultdict(dict)
     affine = collections.defaultdict(set)
     for keys, leaf in jax.tree.leaves_with_path(params):
@@ -57,6 +61,14 @@ def _normalises(layer: Path, shapes: Mapping[str, Shape]) -> bool:
     # A vector of weights with nothing of its shape beside it may be a PReLU's slopes or a layer scale.
     gain = shapes.get("weight", shapes.get("gamma", ()))
     return len(gain) == 1 and any(shapes.get(role) == gain for role in _BESIDE_A_GAIN)
+
+
+def has_batch_norm(params: PyTree) -> bool:
+    """Whether the model normalises by stored statistics, or did until an exporter folded them away."""
+    if isinstance(params, NamedTensors):
+        return params.roles.has_batch_norm
+    paths = (_path(keys) for keys, _ in jax.tree.leaves_with_path(params))
+    return any(_layer_and_role(path)[1] in _STORED_VARIANCES for path in paths)
 
 
 def _is_bias(path: Path) -> bool:
@@ -83,19 +95,27 @@ def select(params: PyTree, trainable: Selector | None, *, or_biases: bool = Fals
     if not adapted:
         examples = [_path(keys) for keys, _ in leaves[:3]]
         found = "trainable selects no parameter" if trainable else "the model has no normalisation layer"
-        raise ValueError(f"{found}; pass trainable=, a function that accepts some paths, such as {examples}")
+        raise ValueError(
+            f"{found}; give --trainable, or in Python pass trainable=, a function that accepts some paths, "
+            f"such as {examples}"
+        )
     return adapted
 
 
 def head_bias(params: PyTree, classes: int) -> Adapted:
     """The bias of the one dense layer with an output for each class; empty if none or several have."""
     leaves = {_path(keys): (keys, leaf) for keys, leaf in jax.tree.leaves_with_path(params)}
-    matrices = {_layer_and_role(path)[0] for path, (_, leaf) in leaves.items() if jnp.ndim(leaf) == 2}
+    biases: set[Path]
+    if isinstance(params, NamedTensors):
+        biases = {path for path in leaves if path == (params.roles.head_bias,)}
+    else:
+        matrices = {_layer_and_role(path)[0] for path, (_, leaf) in leaves.items() if jnp.ndim(leaf) == 2}
+        biases = {path for path in leaves if _is_bias(path) and _layer_and_role(path)[0] in matrices}
     shapes = {(classes,), (1,)} if classes == 2 else {(classes,)}
     found = {
         jax.tree_util.keystr(keys): widen(leaf).copy()
-        for path, (keys, leaf) in leaves.items()
-        if _is_bias(path) and _layer_and_role(path)[0] in matrices and jnp.shape(leaf) in shapes
+        for keys, leaf in map(leaves.__getitem__, biases)
+        if jnp.shape(leaf) in shapes
     }
     return found if len(found) == 1 else {}
 

@@ -59,11 +59,14 @@ def _margin(logits: jax.Array) -> jax.Array:
     return best[0] - best[1]
 
 
-def step(balance: Balance, excess: jax.Array) -> Balance:
-    """Lowers the trial offsets of the classes that a window's noisy mean `excess` shows too often."""
+def step(balance: Balance, excess: jax.Array, weight: jax.Array) -> Balance:
+    """Lowers the trial offsets of the classes that a window's noisy mean `excess` shows too often.
+
+    `weight` is below 1 for a window that was finished early.
+    """
     excess -= excess.mean()
     relative_excess = jnp.clip(excess.size * excess, -_MAX_RELATIVE_EXCESS, _MAX_RELATIVE_EXCESS)
-    gain = jnp.maximum(_FIRST_GAIN * _GAIN_DECAY**balance.updates, _LEAST_GAIN)
+    gain = weight * jnp.maximum(_FIRST_GAIN * _GAIN_DECAY**balance.updates, _LEAST_GAIN)
     trial = jnp.clip(balance.trial - gain * relative_excess, -_MAX_OFFSET, _MAX_OFFSET)
     return balance._replace(trial=trial, smooth=(balance.smooth + trial) / 2, updates=balance.updates + 1)
 
@@ -78,12 +81,13 @@ def apply_shrunk(balance: Balance, deviation: jax.Array) -> Balance:
     return balance._replace(applied=trust * balance.smooth)
 
 
-def keep_if_safe(balance: Balance, evidence: jax.Array, deviation: jax.Array | float) -> Balance:
+def keep_if_safe(balance: Balance, evidence: jax.Array, deviation: jax.Array, weight: jax.Array) -> Balance:
     """Scales the applied offsets down unless the evidence shows them to be safe.
 
     `evidence` is a window's noisy mean, and `deviation` is the standard deviation of its noise.
     """
-    evidence = (1 - _EVIDENCE_RATE) * balance.evidence + _EVIDENCE_RATE * evidence
+    rate, deviation = _EVIDENCE_RATE * weight, deviation * jnp.sqrt(weight)
+    evidence = (1 - rate) * balance.evidence + rate * evidence
     # Large offsets do the most harm when noise lets them through, so they need the most evidence.
     needed = _LEAST_EVIDENCE + _EVIDENCE_FOR_RISK * jnp.var(balance.smooth) * deviation
     return balance._replace(evidence=evidence, applied=jnp.clip(evidence / needed, 0, 1) * balance.applied)

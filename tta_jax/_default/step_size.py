@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -20,12 +21,17 @@ _MAX_DRIFT_FROM_NOISE = 0.02
 _MAX_UPDATES = 10**6  # longer streams get the same rate as this
 
 
-def sgd(mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> optax.GradientTransformation:
-    """SGD with momentum, at the largest rate that keeps both kinds of drift within their limits."""
+def sgd(
+    mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int, gradient_drift: float = 1.0
+) -> optax.GradientTransformation:
+    """SGD with momentum, at the largest rate that keeps both kinds of drift within their limits.
+
+    `gradient_drift` multiplies the first limit.
+    """
     updates = min(math.ceil(records / mechanism.batch_size), _MAX_UPDATES)
     # How far a unit gradient has moved the parameters after 1, 2, ... updates.
     response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
-    by_path = _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
+    by_path = gradient_drift * _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
     by_noise = math.inf
     if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
         mixed = np.convolve(response, [1, -mechanism.correlation])[:updates]
@@ -37,6 +43,11 @@ def sgd(mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> optax.Gra
         return optax.tree.scale(float(rate), direction)
 
     return optax.chain(optax.sgd(1.0, MOMENTUM), optax.stateless(scale))
+
+
+def clipped_and_weighted(gradient: Adapted, clip_norm: float, weight: jax.Array) -> Adapted:
+    """One example's gradient, clipped and then weighted. Clipping would undo a weight on the loss."""
+    return optax.tree.scale(weight * clip_norm / jnp.maximum(optax.tree.norm(gradient), clip_norm), gradient)
 
 
 def radius(classes: int) -> float:

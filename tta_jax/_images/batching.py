@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -14,6 +13,8 @@ from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from dp_jax._shared import HostRandom
 from tta_jax._images import file_types
+from tta_jax._images.image_set import ImageSet
+from tta_jax._images.stored import StoredImage
 from tta_jax.models._classifier import Classifier
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ _PIXELS_IN_CPU_CACHE = 2 * 224 * 224
 
 
 class ImageBatch(NamedTuple):
-    paths: Sequence[Path | None]
+    paths: Sequence[StoredImage | None]
     pixels: np.ndarray  # [B, H, W, C]; B does not shrink at the end of the stream
     readable: np.ndarray  # bool[B]; False for padding too
 
@@ -33,9 +34,14 @@ def shuffled(records: Sequence[T], insecure_seed: int | None) -> list[T]:
     return [records[i] for i in HostRandom(insecure_seed).permutation(len(records))]
 
 
-def require_readable(paths: Sequence[Path], classifier: Classifier, folder: Path) -> None:
-    if all(isinstance(file_types.read(path, classifier), Exception) for path in paths):
-        raise ValueError(f"none of the {len(paths)} image files in {folder} can be read")
+def require_readable(images: ImageSet, classifier: Classifier) -> None:
+    classifier._require_preprocessing()
+    if all(isinstance(file_types.read(path, classifier), Exception) for path in images.files):
+        first = images.files[0]
+        raise ValueError(
+            f"none of the {len(images.files)} image files in {images.source} can be read; "
+            f"the first is {first}: {file_types.read(first, classifier)}"
+        )
 
 
 def microbatch_size(classifier: Classifier) -> int:
@@ -54,7 +60,7 @@ def cut(records: Sequence[T], size: int, window: int = 1) -> list[Sequence[T]]:
 
 
 def read(
-    groups: Sequence[Sequence[Path | None]], classifier: Classifier, size: int, description: str
+    groups: Sequence[Sequence[StoredImage | None]], classifier: Classifier, size: int, description: str
 ) -> Iterator[ImageBatch]:
     """Each group as a batch, padded to `size`. None in a group is padding too.
 

@@ -16,6 +16,11 @@ def entropy(logits: jax.Array) -> jax.Array:
     return -jnp.sum(p * jnp.where(p > 0, log_p, 0))  # a class may be ruled out by a logit of -inf
 
 
+def label_entropies(logits: jax.Array) -> jax.Array:
+    """The entropy of a multi-label prediction, in which each logit is an independent yes or no."""
+    return jax.vmap(entropy)(logits[:, None]).sum()
+
+
 def opinion_entropy(logits: jax.Array) -> jax.Array:
     """COME's entropy over K beliefs and one mass of uncertainty. Never give it log-probabilities."""
     chex.assert_rank(logits, 1)

@@ -11,9 +11,12 @@ from tta_jax._methods import losses
 from tta_jax._methods.method import RELIABLE_ENTROPY, FullMethod, Method
 
 
-def tent() -> Method:
-    """Tent (arXiv 2006.10726): minimise the entropy of every prediction."""
-    return FullMethod(loss=losses.entropy)
+def tent(*, multi_label: bool = False) -> Method:
+    """Tent (arXiv 2006.10726): minimise the entropy of every prediction.
+
+    With `multi_label`, each logit is a yes or no of its own, and their entropies add.
+    """
+    return FullMethod(loss=losses.label_entropies if multi_label else losses.entropy)
 
 
 def come() -> Method:

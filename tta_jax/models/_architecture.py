@@ -12,6 +12,10 @@ from tta_jax.models._preprocessing import Preprocessing
 Config = Mapping[str, Any]
 
 
+class OtherVariant(Exception):
+    """The configuration selects a variant that our own module does not compute, so it must be exported."""
+
+
 class Blueprint(NamedTuple):
     """All that a checkpoint's configuration says about its model."""
 
@@ -25,13 +29,11 @@ class Architecture(NamedTuple):
     """One kind of classifier. `_registry.py` lists them.
 
     Attributes:
-        name: What messages call it.
-        model_type: Its name in the `config.json` that transformers saves.
+        model_type: The name in the `config.json` that transformers saves.
         from_transformers: Reads that `config.json`, given also the checkpoint's folder.
         from_timm: Reads the `config.json` that timm saves, or gives None if it names another architecture.
     """
 
-    name: str
     model_type: str
     from_transformers: Callable[[Config, Path], Blueprint]
     from_timm: Callable[[Config], Blueprint | None]

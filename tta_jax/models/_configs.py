@@ -7,7 +7,7 @@ import jax
 
 from _dp_io import messages
 from _dp_nn.layers import Activation, gelu
-from tta_jax.models._architecture import Config
+from tta_jax.models._architecture import Config, OtherVariant
 from tta_jax.models._preprocessing import pair
 
 
@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 def activation(name: str) -> Activation:
     """An activation function, by the name that transformers or timm gives it."""
     if name not in _ACTIVATIONS:
-        raise ValueError(f"the activation '{name}' is not supported")
+        raise OtherVariant
     return _ACTIVATIONS[name]
 
 
@@ -38,8 +38,19 @@ def square_patch(size: Any) -> int:
     """The side of a patch, from a configuration's one number or two."""
     height, width = pair(size)
     if height != width:
-        raise ValueError(f"patch_size={size} is not supported; patches must be square")
+        raise OtherVariant
     return height
+
+
+def is_multi_label(config: Config) -> bool:
+    """Raises for a model that is no classifier."""
+    problem = config.get("problem_type")
+    if problem not in (None, "single_label_classification", "multi_label_classification"):
+        raise ValueError(
+            f"its problem_type is '{problem}', but only classifiers are supported; "
+            "if it does classify images, remove problem_type from its config.json"
+        )
+    return problem == "multi_label_classification"
 
 
 def transformers_labels(config: Config) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL.Image import Resampling
 
 from _dp_io import files
@@ -38,6 +39,7 @@ _CLIP_COLOURS = {
 _BY_SHORTER_SIDE = {"default_to_square": False, "do_center_crop": True}
 _CLIP = {"size": {"shortest_edge": 224}, **_BY_SHORTER_SIDE, **_CLIP_COLOURS}
 _MOBILENET = {"size": {"shortest_edge": 256}, "resample": Resampling.BILINEAR, **_BY_SHORTER_SIDE}
+_LEVIT = {"size": {"shortest_edge": 224}, **_BY_SHORTER_SIDE, **_IMAGENET_COLOURS}
 # Where each class's defaults differ from the common ones.
 _CLASSES: dict[str, Settings] = {
     "Beit": {},
@@ -47,15 +49,40 @@ _CLASSES: dict[str, Settings] = {
     "CLIP": _CLIP,
     "ConvNext": {"size": {"shortest_edge": 384}, "default_to_square": False},
     "DeiT": {"size": (256, 256), "do_center_crop": True},
+    "EfficientNet": {"size": (346, 346), "crop_size": 289, "include_top": True},
+    "Levit": _LEVIT,
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
+    "MobileViT": {"size": 224, "crop_size": 256, "do_flip_channel_order": True, **_BY_SHORTER_SIDE},
+    "PoolFormer": {"crop_pct": 0.9, **_LEVIT},
     "Pvt": _IMAGENET_COLOURS,
+    "Segformer": {"size": (512, 512), "resample": Resampling.BILINEAR, **_IMAGENET_COLOURS},
     "Siglip": {"default_to_square": False},
     "ViT": {"resample": Resampling.BILINEAR},
+}
+# The steps that a class lacks, whatever its file says.
+_IGNORED: dict[str, Settings] = {"MobileViT": {"do_normalize": False}, "Segformer": {"do_center_crop": False}}
+# The types of model for which transformers takes a class that is neither ViT's nor named as they are.
+_BORROWERS = {
+    "Beit": ("data2vec-vision",),
+    "Bit": ("dinov2", "dinov2_with_registers", "focalnet", "hiera"),
+    "CLIP": ("metaclip_2",),
+    "ConvNext": ("convnextv2", "cvt", "regnet", "resnet"),
+    "MobileViT": ("mobilevitv2",),
+    "Pvt": ("pvt_v2",),
 }
 _CLASS_SUFFIX = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
 _CONVNEXT_CROP_SHARE = 0.875
 _CONVNEXT_SQUASHES_FROM = 384  # pixels a side
+_LEVIT_ENLARGEMENT = 256 / 224
+
+
+def usual_class(model_type: str) -> str:
+    """The class of processor that goes with this type of model, for a checkpoint that names none."""
+    for kind in _CLASSES:
+        if model_type.replace("_", "") == kind.lower() or model_type in _BORROWERS.get(kind, ()):
+            return kind
+    return "ViT"
 
 
 def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None = None) -> Preprocessing:
@@ -63,9 +90,16 @@ def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None
 
     `usual_class` applies if no file names one. `shape` is the only size that the model takes, if it has one.
     """
-    stored = _stored(folder)
-    kind = _class_of(stored, config) or usual_class
-    settings = {**_COMMON, **_CLASSES[kind], **stored}
+    return from_settings(_stored(folder), config, usual_class=usual_class, shape=shape)
+
+
+def from_settings(
+    stored: Settings, config: Settings, *, usual_class: str, shape: Size | None = None
+) -> Preprocessing:
+    """As `read`, given what the processor's file holds."""
+    named = _class_of(stored, config)
+    kind = named or usual_class
+    settings = {**_COMMON, **_CLASSES[kind], **stored, **_IGNORED.get(kind, {})}
     resize, crops = _resize_and_crops(kind, settings)
     if resize is None and not crops:
         resize = shape  # the model would reject any other size, so no usable image changes
@@ -79,7 +113,7 @@ def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None
         raise ValueError(f"its preprocessing gives images of size {output}, but the model takes {shape}")
     if settings.get("do_pad") and settings.get("pad_size") and _size(settings, "pad_size") != output:
         raise ValueError(f"its processor's pad_size={settings['pad_size']} is not supported")
-    normalise = settings["do_normalize"]
+    mean, std = _mean_and_deviation(kind, settings)
     return Preprocessing(
         shape=output,
         channels=config.get("num_channels", 3),
@@ -88,9 +122,20 @@ def read(folder: Path, config: Settings, *, usual_class: str, shape: Size | None
         require_shape=resize is None and not crops,
         resample=Resampling.BILINEAR if settings["resample"] is None else settings["resample"],
         rescale=settings["rescale_factor"] if settings["do_rescale"] else 1.0,
-        mean=settings["image_mean"] if normalise else 0.0,
-        std=settings["image_std"] if normalise else 1.0,
+        mean=mean,
+        std=std,
+        bgr=bool(settings.get("do_flip_channel_order")) and named in (None, "MobileViT"),
     )
+
+
+def _mean_and_deviation(kind: str, settings: Settings) -> tuple[Any, Any]:
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0.0, 1.0)
+    if kind == "EfficientNet":
+        if settings["do_rescale"] and settings.get("rescale_offset"):
+            mean = np.add(mean, 1).tolist()
+        if settings["include_top"]:  # it then divides by the deviation once more
+            std = np.multiply(std, settings["image_std"]).tolist()
+    return mean, std
 
 
 def _stored(folder: Path) -> Settings:
@@ -122,6 +167,11 @@ def _resize_and_crops(kind: str, settings: Settings) -> tuple[Size | int | None,
     if not settings["do_resize"]:
         return None, crops
     size = _size(settings, "size")
+    if kind == "Levit" and isinstance(size, int):
+        return int(_LEVIT_ENLARGEMENT * size), crops
+    if kind == "PoolFormer" and settings["crop_pct"]:
+        height, width = (int(side / settings["crop_pct"]) for side in pair(size))
+        return height if len(set(pair(size))) == 1 else (height, width), crops
     if kind != "ConvNext":
         return size, crops
     if not isinstance(size, int):

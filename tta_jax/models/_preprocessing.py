@@ -1,7 +1,7 @@
 """From a photo to a model's input, by the recipe stored with its checkpoint."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -17,17 +17,20 @@ MAX_ASPECT = 200  # resizing a thinner strip by its short side would take gigaby
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Resize, crop the centre to `shape`, rescale and normalise. A crop pads a smaller image with black."""
+    """Resize, crop the centre to `shape`, rescale and normalise. A crop pads a smaller image."""
 
     shape: Size
     channels: int
     resize: Size | int | None  # a single number is the length of the shorter side
+    proportions: Literal["cover", "fit"] | None = None  # kept, so the image covers `resize` or fits in it
+    padding: tuple[int, ...] | int = 0  # its colour
     first_crop: Size | None = None  # a crop of the centre that comes before the one to `shape`
     require_shape: bool = False  # for a recipe that neither resizes nor crops
     resample: int
     rescale: float
     mean: Any  # one number, or one for each channel
     std: Any
+    bgr: bool = False  # the channels are reversed before the mean and the deviation apply
     round_margins: bool = False  # torchvision rounds half an odd margin to even; transformers rounds down
 
     def __post_init__(self) -> None:
@@ -51,8 +54,12 @@ class Preprocessing:
         image = image.resize((width, height), self.resample)
         for height, width in filter(None, (self.first_crop, self.shape)):
             top, left = self._margin(image.height - height), self._margin(image.width - width)
-            image = image.crop((left, top, left + width, top + height))
+            cropped = Image.new(image.mode, (width, height), self.padding)
+            cropped.paste(image, (-left, -top))
+            image = cropped
         pixels = np.asarray(image).reshape(*self.shape, self.channels)
+        if self.bgr:
+            pixels = pixels[..., ::-1]
         return ((pixels * self.rescale - self.mean) / self.std).astype(np.float32)
 
     def _resized(self, height: int, width: int) -> Size:
@@ -60,12 +67,15 @@ class Preprocessing:
             raise ValueError(
                 f"it is not {self.shape[1]} x {self.shape[0]} pixels, and the model's do_resize is off"
             )
-        if not isinstance(self.resize, int):
+        if self.resize is None or not (isinstance(self.resize, int) or self.proportions):
             return self.resize or (height, width)
         short = min(height, width)
         if max(height, width) > MAX_ASPECT * short:
             raise ValueError(f"one side is over {MAX_ASPECT} times as long as the other")
-        return self.resize * height // short, self.resize * width // short
+        if isinstance(self.resize, int):
+            return self.resize * height // short, self.resize * width // short
+        ratio = (min if self.proportions == "cover" else max)(height / self.resize[0], width / self.resize[1])
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
 
     def _margin(self, excess: int) -> int:
         """Where a centred crop starts, along a side that is `excess` pixels too long."""

@@ -1,17 +1,17 @@
 """What the checkpoints of timm have in common. Their config names an architecture, not its sizes."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 from PIL import Image
 
 from _dp_nn.tensor_map import Entries, TensorMap
 from tta_jax.models import _configs
-from tta_jax.models._architecture import Blueprint, Config
+from tta_jax.models._architecture import Blueprint, Config, OtherVariant
 from tta_jax.models._preprocessing import Preprocessing, pair
 
-# Model arguments that leave a trained model's function as it is, or that `_preprocessing` reads.
+# Model arguments that leave a trained model's function as it is, or that `preprocessing` reads.
 _HARMLESS = {
     *("drop_rate", "drop_path_rate", "attn_drop_rate", "patch_drop_rate", "pos_drop_rate", "proj_drop_rate"),
     *("fix_init", "head_init_scale", "weight_init"),
@@ -19,7 +19,13 @@ _HARMLESS = {
     *("dynamic_img_size", "pool_include_prefix"),
     *("img_size", "in_chans", "num_classes"),
 }
-_WRAPPER_PREFIX = "timm_model."  # on the tensors of a timm model inside transformers' TimmWrapper
+_PROPORTIONS: dict[str, Literal["cover", "fit"] | None] = {"center": "cover", "border": "fit", "squash": None}
+WRAPPER_PREFIX = "timm_model."  # on the tensors of a timm model inside transformers' TimmWrapper
+
+
+def wrote(config: Config) -> bool:
+    """Whether this `config.json` is timm's."""
+    return "pretrained_cfg" in config
 
 
 def model_arguments(config: Config) -> dict[str, Any]:
@@ -31,34 +37,37 @@ def settings(arguments: Config, *, defaults: Config, fixed: Config) -> Config:
     """`defaults`, as the model's `arguments` override them.
 
     `fixed` holds the arguments that select variants, each with the values that select the plain
-    architecture. Any other argument or value is refused.
+    architecture. Any other argument or value raises `OtherVariant`.
     """
     given = {key: value for key, value in arguments.items() if value is not None and key not in _HARMLESS}
     for key, value in given.items():
         if key not in defaults and value not in fixed.get(key, ()):
-            raise ValueError(f"the model argument {key}={value!r} is not supported")
+            raise OtherVariant
     return {**defaults, **given}
 
 
 def blueprint(config: Config, module: nn.Module, entries: Entries) -> Blueprint:
     tensor_map = TensorMap(entries)
-    tensor_maps = (tensor_map, tensor_map.prefixed(_WRAPPER_PREFIX))
-    preprocessing = _preprocessing(config["pretrained_cfg"], model_arguments(config))
-    return Blueprint(module, tensor_maps, preprocessing, _configs.timm_labels(config))
+    tensor_maps = (tensor_map, tensor_map.prefixed(WRAPPER_PREFIX))
+    return Blueprint(module, tensor_maps, preprocessing(config), _configs.timm_labels(config))
 
 
-def _preprocessing(stored: Config, arguments: Config) -> Preprocessing:
+def preprocessing(config: Config) -> Preprocessing:
+    """The evaluation transform of the model whose `config.json` is `config`."""
+    stored, arguments = config["pretrained_cfg"], model_arguments(config)
     channels, height, width = stored["input_size"]
     if arguments.get("img_size") and stored.get("fixed_input_size") and not arguments.get("dynamic_img_size"):
         height, width = pair(arguments["img_size"])
     mode, share = stored.get("crop_mode") or "center", stored.get("crop_pct") or 0.875
-    if mode != "squash" and (mode != "center" or height != width):
-        raise ValueError(f"the crop mode '{mode}' with {height}x{width} inputs is not supported")
+    if mode not in _PROPORTIONS:
+        raise ValueError(f"the crop mode '{mode}' is not supported")
     resize = math.floor(height / share), math.floor(width / share)
     return Preprocessing(
         shape=(height, width),
         channels=arguments.get("in_chans") or channels,
-        resize=resize if mode == "squash" else resize[0],
+        resize=resize[0] if mode == "center" and resize[0] == resize[1] else resize,
+        proportions=_PROPORTIONS[mode],
+        padding=tuple(round(255 * value) for value in stored["mean"]) if mode == "border" else 0,
         resample=Image.Resampling[(stored.get("interpolation") or "bicubic").upper()],
         rescale=1 / 255,
         mean=stored["mean"],

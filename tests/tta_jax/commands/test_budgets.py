@@ -18,7 +18,7 @@ import tta_jax
 from tta_jax._cli import main
 from tta_jax._commands.adapt_loop import AdaptLoop
 from tta_jax._commands.adapt_options import AdaptOptions
-from tta_jax._images.discovery import Record
+from tta_jax._images.image_set import Record
 
 OLD = Path(__file__).parents[1] / "adapted_v1"
 LEDGER = ["--ledger", "ledger", "--budget", 10]
@@ -48,6 +48,7 @@ def streams(monkeypatch):
 
     for name in ("over_images", "over_people"):
         monkeypatch.setattr(AdaptLoop, name, skip)
+    monkeypatch.setattr("tta_jax._commands.judging.verdict_for", lambda *_, **__: None)
     return seen
 
 
@@ -248,7 +249,7 @@ def test_a_spent_record_is_an_empty_slot_and_moves_no_other(tiny, golden, photos
     broken.write_bytes(b"not an image")
     privacy = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=2, insecure_seed=0)
     adapter = tta_jax.adapter(apply, tta_jax.tent(), optax.sgd(1.0), privacy=privacy)
-    loop = AdaptLoop(adapter, classifier, photos, "float32", batch_size=2, window=1)
+    loop = AdaptLoop(adapter, classifier, tiny.params, batch_size=2, window=1)
     each = 1 if unit == "images" else 2
     others = [Record("", paths[start : start + each]) for start in range(0, 8, 2)]
 

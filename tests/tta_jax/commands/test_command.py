@@ -16,7 +16,8 @@ from tta_jax._cli import main
 from tta_jax._commands import adapt_options
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.method_names import METHODS
-from tta_jax._images import batching, discovery
+from tta_jax._images import batching
+from tta_jax._images.image_set import open_images
 
 
 @pytest.fixture
@@ -42,7 +43,14 @@ def test_adapt_saves_the_model_and_its_guarantee_and_nothing_else(adapt, golden,
     assert "Adapting" in outcome.err
     saved, source = contents(tmp_path / "out"), contents(golden / "hf_vit")
     privacy = json.loads(saved.pop("privacy.json"))
-    assert outcome.json == {"out": str(tmp_path / "out"), "records": 10, "privacy": privacy}
+    verdict = outcome.json["verdict"]
+    assert outcome.json == {
+        "out": str(tmp_path / "out"),
+        "records": 10,
+        "privacy": privacy,
+        "verdict": verdict,
+    }
+    assert verdict["outcome"] == "unclear"
     assert saved.keys() == source.keys()
 
     assert (privacy["private"], privacy["adjacency"], privacy["delta"]) == (True, "replace_one", 1e-6)
@@ -80,10 +88,10 @@ def test_each_run_has_its_own_order_and_noise_and_a_record_that_ignores_content(
 
 
 def test_an_unreadable_image_keeps_its_slot_and_the_stream_is_padded_with_nothing(golden, photos):
-    paths = discovery.find(photos)
+    paths = open_images(photos).files
     classifier = tta_jax.load_classifier(golden / "hf_vit")
     whole = list(batching.read(batching.cut(paths, 4, window=2), classifier, 4, ""))
-    paths[1].write_bytes(paths[1].read_bytes()[:60])
+    paths[1].path.write_bytes(paths[1].path.read_bytes()[:60])
     broken = list(batching.read(batching.cut(paths, 4, window=2), classifier, 4, ""))
     readable = np.concatenate([batch.readable for batch in broken])
     assert readable.tolist() == [True, False] + [True] * 8 + [False] * 6
@@ -98,7 +106,7 @@ def test_images_are_found_once_each_by_name(photos):
         (photos / stray).parent.mkdir(exist_ok=True)
         (photos / stray).write_bytes(b"x")
     (photos / "cat" / "loop").symlink_to(photos)
-    assert sorted(path.name for path in discovery.find(photos)) == [
+    assert sorted(file.path.name for file in open_images(photos).files) == [
         *(f"{i}.png" for i in range(10)),
         "Été.PNG",
     ]
@@ -123,6 +131,7 @@ def test_a_private_batch_read_in_pieces_gives_the_same_model(adapt, shallow_vit,
     monkeypatch.setattr(batching, "read", lambda *given: sizes.append(given[2]) or read(*given))
     monkeypatch.setattr(batching, "microbatch_size", lambda _: 2)
     options = ["--epsilon", 10, "--insecure-seed", 0, "--method", "tent", "--batch-size", 4, "--window", 2]
+    options.append("--no-verdict")
     adapt(*options, out="whole")
     monkeypatch.setattr(adapt_options, "_MIN_RECORDS_PER_STEP", 1)
     adapt(*options, out="pieces")
@@ -153,7 +162,8 @@ def test_every_method_reports_the_mechanism_that_it_uses(golden, method):
         AdaptOptions(method=method, no_privacy=True),
     )
     adapter = private.adapter_for(classifier, 10_000)
-    assert private.record(adapter).epsilon == adapter.privacy.epsilon(delta=1e-6) == pytest.approx(2)
+    both = (adapter.privacy.noise_multiplier**-2 + private.verdict_noise**-2) ** -0.5
+    assert 1.999999 < accounting.epsilon(both, delta=1e-6) <= private.record(adapter).epsilon <= 2
     assert not public.record(public.adapter_for(classifier, 10_000)).private
     assert ("['final_norm']['scale']" in adapter.init(classifier.params).adapted) == (
         method not in ("sar", "deyo", "deyo-come")

@@ -13,7 +13,7 @@ from flax import nnx
 import dp_jax
 import tta_jax
 from tta_jax._core import parameters
-from tta_jax.models._classifier import early_norms
+from tta_jax.models._flax_network import early_norms
 
 SECRET = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=8)
 SEEDED = dataclasses.replace(SECRET, insecure_seed=0)

@@ -22,8 +22,10 @@ def published(method):
     )
 
 
-def default(**options):
-    return lambda tiny: tta_jax.default_adapter(tiny.apply, epsilon=10.0, delta=1e-6, classes=4, **options)
+def default(classes=4, **options):
+    return lambda tiny: tta_jax.default_adapter(
+        tiny.apply, epsilon=10.0, delta=1e-6, classes=classes, **options
+    )
 
 
 ADAPTERS = {
@@ -37,6 +39,15 @@ ADAPTERS = {
     "default, few classes": default(records=5000),
     "default, balanced": default(records=5000, balanced=True),
     "default, no head bias": default(records=5000),
+    "default, short stream, batch norm": default(records=200),
+    "default, few classes, batch norm": default(records=5000),
+    "default, shares": default(records=5000, class_shares=[0.6, 0.3, 0.08, 0.02]),
+    "default, multi-label": default(3, records=5000, multi_label=True),
+    "default, multi-label, shares": default(3, records=5000, multi_label=True, class_shares=[0.6, 0.3, 0.02]),
+    "default, two classes": default(2, records=5000),
+    "default, two classes, no head bias": default(2, records=5000),
+    "default, two classes, short stream": default(2, records=200),
+    "default, two classes, shares": default(2, records=5000, class_shares=[0.9, 0.1]),
 }
 
 
@@ -62,6 +73,10 @@ def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_els
     monkeypatch.setattr(dp_jax, "private_mean", spy)
     if "no head bias" in name:
         monkeypatch.setattr(parameters, "head_bias", lambda *_: {})
+    if "batch norm" in name:
+        tiny.params["norm"]["var"] = jnp.ones(6)
+    outputs = 2 if "two classes" in name else 3 if "multi-label" in name else 4
+    tiny.params["head"] = jax.tree.map(lambda x: x[..., :outputs], tiny.params["head"])
     adapter = ADAPTERS[name](tiny)
     # The same stream many times over, differing in one slot after the first update.
     images = [*tiny.images(200, seed=2), *(np.full((4, 4, 1), x) for x in (np.nan, np.inf, 0, 6e4, 1e30))]

@@ -82,3 +82,20 @@ def test_the_listed_paths_are_those_that_move_and_trainable_accepts_them(tiny):
     source, merged = flatten_dict(tiny.params), flatten_dict(adapter.merge(tiny.params, state))
     assert [path for path in source if (merged[path] != source[path]).any()] == paths
     assert chosen(tiny.params, trainable=lambda path: path in paths[:2]) == paths[:2]
+
+
+@pytest.mark.parametrize("records", [200, 5000])
+def test_with_batch_norm_the_default_weights_each_clipped_gradient_by_confidence(records):
+    def summed(extra, logit):
+        params = {"norm": {"scale": np.ones(2, np.float32), **extra}}
+        state = adapter.init(params)
+        total = step(params, state, np.float32([[logit, 0]]))[0].window.secret_window_sum
+        return optax.tree.norm(getattr(total, "gradient", total))
+
+    adapter = tta_jax.default_adapter(
+        lambda params, x: x * params["norm"]["scale"], epsilon=10.0, delta=1e-6, records=records, classes=2
+    )
+    step = jax.jit(adapter.step)
+    for probability, weight in [(0.7, 0.25), (0.95, 1.0)]:
+        logit = np.log(probability / (1 - probability))
+        assert summed({"var": np.ones(2)}, logit) / summed({}, logit) == pytest.approx(weight, rel=1e-3)

@@ -30,11 +30,6 @@ IMAGES = Path(__file__).parent / "data"
 PYDICOM_SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
 
 
-@pytest.fixture(scope="module")
-def classifier(golden):
-    return tta_jax.load_classifier(golden / "hf_vit")
-
-
 @pytest.fixture
 def shows(classifier):
     def check(path, pixels):
@@ -721,4 +716,5 @@ def test_damaged_preprocessing_is_blamed_on_the_model_and_not_on_each_image(gold
 
 
 def test_a_class_folder_may_store_its_accents_apart(tmp_path):
-    assert class_folders.true_classes([tmp_path / "cafe\u0301" / "a.png"], tmp_path, ["tea", "café"]) == [1]
+    names = ["cafe\u0301"]
+    assert class_folders.truth(names, ["tea", "café"], multi_label=False).tolist() == [[False, True]]

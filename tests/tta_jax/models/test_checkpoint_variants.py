@@ -50,6 +50,12 @@ def test_each_image_processor_gives_the_pixels_of_transformers(copy_of, name):
     checked_pixels(tta_jax.load_classifier(folder), VARIANTS[name])
 
 
+@pytest.mark.parametrize("name", ["border", "oblong border", "oblong centre"])
+def test_each_crop_mode_gives_the_pixels_of_timm(copy_of, name):
+    (path := copy_of("timm_convnext") / CONFIG).write_text(json.dumps(VARIANTS[name]["config"]))
+    checked_pixels(tta_jax.load_classifier(path.parent), VARIANTS[name])
+
+
 @pytest.mark.parametrize("alone", [True, False])
 def test_a_nested_processor_takes_precedence_and_is_saved(copy_of, tmp_path, alone):
     folder, case = copy_of("hf_vit"), VARIANTS["vit, CLIP"]
@@ -65,7 +71,7 @@ def test_a_nested_processor_takes_precedence_and_is_saved(copy_of, tmp_path, alo
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"image_processor_type": "MobileViTImageProcessor"}, "MobileViTImageProcessor is not supported"),
+        ({"image_processor_type": "DonutImageProcessor"}, "DonutImageProcessor is not supported"),
         ({"auto_map": {"AutoImageProcessor": "own.Processor"}}, "code of its own.*own.Processor"),
         ({"size": {"shortest_edge": 16, "longest_edge": 20}, "do_center_crop": True}, "longest_edge"),
         ({"size": {"max_height": 16, "max_width": 16}}, "max_height"),
@@ -154,10 +160,13 @@ def test_the_saved_config_names_a_type_that_holds_the_adapted_weights(
 
 
 @pytest.mark.parametrize("name", ["hf_vit", "hf_convnext", "timm_vit_wrapped"])
-@pytest.mark.parametrize("problem", ["multi_label_classification", "regression"])
-def test_multi_label_and_regression_models_are_refused_by_name(copy_of, name, problem):
-    edit((folder := copy_of(name)) / CONFIG, {"problem_type": problem})
-    with pytest.raises(ValueError, match=f"problem_type is '{problem}'"):
+def test_the_problem_type_marks_a_multi_label_head_and_refuses_a_regression(copy_of, name):
+    folder = copy_of(name)
+    assert not tta_jax.load_classifier(folder).multi_label
+    edit(folder / CONFIG, {"problem_type": "multi_label_classification"})
+    assert tta_jax.load_classifier(folder).multi_label
+    edit(folder / CONFIG, {"problem_type": "regression"})
+    with pytest.raises(ValueError, match="problem_type is 'regression'"):
         tta_jax.load_classifier(folder)
 
 

@@ -65,8 +65,6 @@ def test_a_half_precision_checkpoint_keeps_its_type_except_where_that_would_lose
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("hf_vit", {"model_type": "resnet"}, "'resnet' is not supported"),
-        ("hf_vit", {"hidden_act": "mish"}, "'mish' is not supported"),
         ("hf_vit", {"num_hidden_layers": 3}, "vit.encoder.layer.2.* is missing"),
         ("hf_vit", {"num_hidden_layers": 1}, "vit.encoder.layer.1.* not supported"),
         ("hf_vit", {"num_hidden_layers": 10**9}, "over the limit of 1,000"),
@@ -75,11 +73,7 @@ def test_a_half_precision_checkpoint_keeps_its_type_except_where_that_would_lose
         ("hf_vit", {"intermediate_size": 5}, "has shape .*, but the settings imply"),
         ("hf_vit", {"image_size": 32}, "preprocessing gives images of size"),
         ("hf_vit", {"id2label": {"1": "a"}}, "lacks '0'"),
-        ("timm_vit", {"architecture": "vit_base_patch16_clip_224"}, "clip_224' is not supported"),
-        ("timm_convnext", {"model_args": {"use_grn": True}}, "use_grn=True is not supported"),
-        ("timm_convnext", {"model_args": {"patch_size": 8}}, "patch_size=8 is not supported"),
         ("timm_vit", {"num_classes": 0, "label_names": None}, "no classification head"),
-        ("hf_vit", {"patch_size": [4, 8]}, "patches must be square"),
         ("hf_vit", {"num_channels": 4}, "takes 4 channels"),
     ],
 )

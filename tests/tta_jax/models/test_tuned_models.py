@@ -97,7 +97,8 @@ def test_a_second_start_compiles_nothing_and_draws_new_noise(shallow_vit, photos
         arguments = ["adapt", photos, "--model", shallow_vit, "--epsilon", "4", "--out", out]
         command = [sys.executable, "-c", "from tta_jax._cli import main; main()", *arguments]
         finished = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
-        assert all(line.startswith("Adapting") for line in finished.stderr.splitlines())
+        ours = ("Adapting", "Judging", "Warning: ")  # and nothing from XLA about its cache
+        assert [line for line in finished.stderr.splitlines() if not line.startswith(ours)] == []
         programs.append({path.name for path in (tmp_path / "dp-jax").glob("*-cache")})
         weights.append((out / "model.safetensors").read_bytes())
     assert any("step" in name for name in programs[0])

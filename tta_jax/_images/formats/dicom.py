@@ -32,6 +32,13 @@ class _Element(NamedTuple):
     length: int
 
 
+def starts(file: BinaryIO) -> bool:
+    """Whether a file has DICOM's mark after a preamble, or begins with an element of group 2 or 8."""
+    start = file.read(132)
+    file.seek(0)
+    return start[128:] == b"DICM" or start.startswith((b"\2\0", b"\x08\0", b"\0\x08"))
+
+
 def read(file: BinaryIO) -> Image.Image:
     """Eight-bit pixels as a viewer shows them, scaled by this file's own settings and values alone."""
     header, stored = _first_frame(file)

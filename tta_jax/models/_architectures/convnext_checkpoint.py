@@ -121,6 +121,4 @@ def _from_timm(config: Config) -> Blueprint | None:
     return _timm.blueprint(config, module, entries)
 
 
-CONVNEXT = Architecture(
-    name="ConvNeXt", model_type="convnext", from_transformers=_from_transformers, from_timm=_from_timm
-)
+CONVNEXT = Architecture(model_type="convnext", from_transformers=_from_transformers, from_timm=_from_timm)

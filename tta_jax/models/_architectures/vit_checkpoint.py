@@ -112,4 +112,4 @@ def _from_timm(config: Config) -> Blueprint | None:
     return _timm.blueprint(config, module, entries)
 
 
-VIT = Architecture(name="ViT", model_type="vit", from_transformers=_from_transformers, from_timm=_from_timm)
+VIT = Architecture(model_type="vit", from_transformers=_from_transformers, from_timm=_from_timm)

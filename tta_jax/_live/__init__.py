@@ -1,0 +1,1 @@
+"""Adaptation inside a service, as images arrive."""

@@ -1,0 +1,1 @@
+"""Classifiers that PyTorch defines, which run as the graphs that it exports."""

@@ -22,7 +22,10 @@ TESTS = Path(__file__).parent
 GOLDEN, NVDP = TESTS / "tta_jax" / "golden", TESTS / "nvdp_jax" / "data"
 # The budgets pay for two runs, and not for three.
 COMMANDS = {
-    "adapt": (tta_jax._cli.main, ["images", "--model", GOLDEN / "hf_vit", "--epsilon", 10, "--budget", 16]),
+    "adapt": (
+        tta_jax._cli.main,
+        ["images", "--model", GOLDEN / "hf_vit", "--epsilon", 10, "--budget", 16, "--no-verdict"],
+    ),
     "release": (
         nvdp_jax._cli.main,
         ["notes.csv", "--model", NVDP / "model_v1_cap", "--id-column", "id", "--budget", 60],

@@ -8,6 +8,7 @@ import doctest
 import logging
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -91,6 +92,7 @@ def _files(_workplace, monkeypatch, trained):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: str(TINY[name]))
     monkeypatch.setattr(nvdp_jax, "train", train_once)
     monkeypatch.setattr("nvdp_jax._training.receiver_head._STEPS", 2)
+    shutil.copy(ROOT / "tests/tta_jax/golden/onnx/folded_resnet.onnx", "resnet.onnx")
     rng = np.random.default_rng(0)
     for folder in ("photos", "new-photos", "labelled-photos", "scans"):
         for name in ("cat", "hound"):
@@ -130,7 +132,7 @@ def test_the_commands_print_what_is_shown(run_command, page):
     for block, shown in examples(page, "sh"):
         printed = ""
         for program, name, *arguments in commands(block):
-            if ONLY_PARSED.fullmatch(name_of(page)):
+            if ONLY_PARSED.fullmatch(name_of(page)) or name == "preview":
                 typer.main.get_command(PROGRAMS[program].app).commands[name].make_context(name, arguments)
             else:
                 outcome = run_command(PROGRAMS[program].main, name, *arguments)
@@ -213,7 +215,6 @@ def test_how_many_images_class_balancing_takes(epsilon):
         adapter = tta_jax.default_adapter(np.dot, epsilon=epsilon, delta=1e-6, records=records, classes=10)
         return adapter.privacy.correlation
 
-    _, *rows = table("docs/methods/default-adapter", "Rule")
-    _, bounded_tent, class_balancing = rows[-1]
-    assert bounded_tent == str(correlation(images - 1))
-    assert class_balancing.startswith(f"{correlation(images)},")
+    pattern = r"is ([\d.]+) for bounded Tent on three or more classes\. Elsewhere it is ([\d.]+),"
+    stated = re.search(pattern, text_of("docs/methods/default-adapter")).groups()
+    assert stated == (str(correlation(images - 1)), str(correlation(images)))

@@ -57,6 +57,7 @@ def during_the_work(monkeypatch):
         return stream.adapter.init(stream.classifier.params)
 
     monkeypatch.setattr(AdaptLoop, "over_images", skip)
+    monkeypatch.setattr("tta_jax._commands.judging.verdict_for", lambda *_, **__: None)
     return events
 
 

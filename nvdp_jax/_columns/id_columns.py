@@ -39,19 +39,26 @@ class IdOptions:
         table: reading.Table,
         columns: Sequence[str],
         *,
-        labels: str | None = None,
-        audio: bool,
+        labels: Sequence[str] = (),
+        kind: str,
         cost: Cost,
         delta: float,
     ) -> Admission:
-        """Which rows may be released. `cost` is that of one row or one person."""
+        """Which rows may be released. `cost` is that of one row or one person.
+
+        `labels` are the label columns, and `kind` is what a row holds: a text, a clip or a vector.
+        """
         if self.group_by is None and self.ledger_options.ledger is None:
-            return Admission([True] * len(table.rows))
+            return Admission([True] * len(table))
         column = self.group_by or self.id_column
-        if column and labels and record_ids.canonical_column(column) == record_ids.canonical_column(labels):
+        if column and record_ids.canonical_column(column) in map(record_ids.canonical_column, labels):
             raise ValueError(f"the column '{column}' holds the labels, but an id must be public")
-        clips = _clips(table, columns[0]) if audio else []
-        ids = self._ids(table, () if audio else table.texts(columns), clips)
+        if kind == "vector" and record_ids.canonical_column(column or "") == record_ids.canonical_column(
+            columns[0]
+        ):
+            raise ValueError(f"the column '{column}' holds the vectors, but an id must be public")
+        clips = _clips(table, columns[0]) if kind == "clip" else []
+        ids = self._ids(table, table.texts(columns) if kind == "text" else (), clips)
         reading.warn_of_gaps(ids, f"have no id, {_OUTCOME}")
         kept = [id_ is not None for id_ in ids]
         if self.max_rows is not None:
@@ -75,6 +82,14 @@ class IdOptions:
         admitted = [keep and affordable[id_] for id_, keep in zip(ids, kept, strict=True)]
         return dataclasses.replace(admission, admitted=admitted)
 
+    def one_row_each(self, table: reading.Table, columns: Sequence[str], *, kind: str) -> bool:
+        """Whether every record, be it a row or a person, has one row alone, and its whole epsilon."""
+        if self.group_by is None and self.ledger_options.ledger is None:
+            return True
+        clips = _clips(table, columns[0]) if kind == "clip" else []
+        ids = [id_ for id_ in self._ids(table, (), clips) if id_ is not None]
+        return self.max_rows in (None, 1) and len(set(ids)) == len(ids)
+
     def _ids(
         self, table: reading.Table, texts: Sequence[tuple[str, ...] | None], clips: Sequence[Path | None]
     ) -> list[str | None]:
@@ -88,7 +103,7 @@ class IdOptions:
         elif clips:
             cells = [_id_of_clip(clip, table.folder) if clip else None for clip in clips]
         else:
-            raise ValueError("a ledger needs a public id for each text; give --id-column or --group-by")
+            raise ValueError("a ledger needs a public id for each row; give --id-column or --group-by")
         ids = [record_ids.canonical(cell or "") or None for cell in cells]
         if not any(ids):
             raise ValueError(f"no row of {table.name} has an id; check {option}")

@@ -18,7 +18,10 @@ def warn(cells: Sequence[Any], column: str) -> None:
     """Tells the operator if most of a text column's filled cells are vectors, numbers or paths of clips."""
     filled = [text for cell in cells if cell is not None and (text := _spelling(cell))]
     for is_kind, kind in (
-        (_is_vector, "vectors or numbers, not sentences; the encoder reads digits as words, and skips lists"),
+        (
+            _is_vector,
+            "vectors or numbers, not sentences; vectors need --vector-column",
+        ),
         (_is_clip, "paths of clips, which a text encoder reads as words; clips need a Wav2Vec2 encoder"),
     ):
         if 2 * sum(map(is_kind, filled)) > len(filled):

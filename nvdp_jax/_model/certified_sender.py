@@ -18,24 +18,25 @@ from accounting._shared import costs
 from nvdp_jax._columns.input_columns import Items
 from nvdp_jax._divergences.empirical import Empirical, measure
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._networks.pooling import Packed, PoolingNetwork, sender_shapes
+from nvdp_jax._networks.pooling import Packed, PoolingNetwork, ProjectionNetwork, SenderNetwork, sender_shapes
 from nvdp_jax._privacy.limits import PAPERS_ORDER
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._privacy.posteriors import Posterior, Sample
-from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax.encoders._vectors import AnyEncoder
 
 
 class _Settings(msgspec.Struct):
     mechanism: dict[str, Any]
     paired: bool = False
     averaged: bool = False
+    projection: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CertifiedSender:
     """Turns an encoder's states into a release. The noise is added after the network, by its mechanism."""
 
-    network: PoolingNetwork
+    network: SenderNetwork
     variables: Any = dataclasses.field(repr=False)
     training: PrivacyRecord | None = None  # the guarantee of the weights, if DP-SGD trained them
 
@@ -54,23 +55,37 @@ class CertifiedSender:
     def to_dict(self) -> dict[str, Any]:
         """Its keys in the model's settings file."""
         network = self.network
-        settings = _Settings(network.mechanism.to_dict(), paired=network.paired, averaged=network.averaged)
-        training = {"training": self.training.to_dict()} if self.training else {}
-        return msgspec.structs.asdict(settings) | training
+        keys: dict[str, Any] = {"mechanism": network.mechanism.to_dict()}
+        if isinstance(network, ProjectionNetwork):
+            keys["projection"] = True
+        else:
+            keys |= {"paired": network.paired, "averaged": network.averaged}
+        return keys | ({"training": self.training.to_dict()} if self.training else {})
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """Of a projection's training rows, without noise. Releases carry it, for `fit --clean-inputs`."""
+        return np.asarray(self.variables["constants"]["covariance"]) if self._projects else None
+
+    @property
+    def _projects(self) -> bool:
+        return isinstance(self.network, ProjectionNetwork)
 
     @classmethod
     def read(
-        cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: Encoder
+        cls, stored: Mapping[str, Any], source: Path, weights: Path, encoder: AnyEncoder
     ) -> "CertifiedSender":
         settings = formats.decode(stored, _Settings, source=source)
         with formats.parsing(source):
             mechanism = Mechanism.from_dict(settings.mechanism)
             training = PrivacyRecord.of_training(stored, source=source)
-        network = PoolingNetwork(mechanism, paired=settings.paired, averaged=settings.averaged)
+        network: SenderNetwork = ProjectionNetwork(mechanism)
+        if not settings.projection:
+            network = PoolingNetwork(mechanism, paired=settings.paired, averaged=settings.averaged)
         variables = tensor_map.read_variables(weights, sender_shapes(network, width=encoder.width))
         return cls(network, variables, training)
 
-    def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Posterior:
+    def encode(self, encoder: AnyEncoder, items: Items, layers: tuple[int, ...]) -> Posterior:
         """Each row's posterior. That of an unusable row is all zeros, which clips to the placeholder."""
         mechanism = self.network.mechanism
         shape = (len(items), *self.row_shape)
@@ -86,10 +101,11 @@ class CertifiedSender:
 
     def per_person(self, max_rows: int) -> "CertifiedSender":
         """The sender whose epsilon is split over a person's rows. Its means stay the same."""
-        network = self.network
-        return dataclasses.replace(
-            self, network=network.clone(mechanism=network.mechanism.per_person(max_rows))
-        )
+        return self.with_mechanism(self.network.mechanism.per_person(max_rows))
+
+    def with_mechanism(self, mechanism: Mechanism) -> "CertifiedSender":
+        """The same weights, under a mechanism that takes the same means."""
+        return dataclasses.replace(self, network=self.network.clone(mechanism=mechanism))
 
     def draw(
         self, posterior: Posterior, *, no_privacy: bool, insecure_seed: int | None
@@ -102,6 +118,9 @@ class CertifiedSender:
         self, posterior: Posterior, receiver: Receiver, *, no_privacy: bool, insecure_seed: int | None
     ) -> tuple[np.ndarray, None]:
         """The receiver's outputs for one release, and those of a head that reads the clean states, if any."""
+        if no_privacy and (answers := receiver._answers) is not None:
+            # That head allows for the noise, so it would overrule a true answer for a commoner class.
+            return np.nan_to_num(np.asarray(posterior.mean)[:, 0, answers]), None
         sample, _ = self.draw(posterior, no_privacy=no_privacy, insecure_seed=insecure_seed)
         return receiver._outputs(sample), None
 
@@ -115,7 +134,7 @@ class CertifiedSender:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _send(
-    sender: PoolingNetwork, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray
+    sender: SenderNetwork, variables: Any, states: np.ndarray, mask: np.ndarray, second: np.ndarray
 ) -> Any:
     """Each row's posterior, one row at a time.
 

@@ -66,6 +66,36 @@ class PoolingNetwork(nn.Module):
         return self.mechanism.squash(posterior)
 
 
+class ProjectionNetwork(nn.Module):
+    """Projects the direction of each row's mean state. It is called as a `PoolingNetwork` is.
+
+    Its variables are computed, not trained: see `_estimators/projection.py`.
+    """
+
+    mechanism: Mechanism
+
+    @nn.compact
+    def __call__(self, tokens: Packed, rows: int) -> Posterior:
+        width, shape = tokens.states.shape[-1], (self.mechanism.slots, self.mechanism.dim)
+        centre = self.variable("constants", "centre", jnp.zeros, (width,)).value
+        matrix = self.variable("constants", "matrix", jnp.zeros, (width, math.prod(shape))).value
+        self.variable("constants", "covariance", jnp.zeros, matrix.shape[-1:] * 2)  # of its outputs
+        sums = jax.ops.segment_sum(tokens.states.astype(jnp.float32), jnp.asarray(tokens.owner), rows)
+        projected = jnp.matmul(_direction(sums) - centre, matrix, precision="highest").reshape(rows, *shape)
+        zeros = jnp.zeros_like(projected)
+        return self.mechanism.squash(Posterior(_direction(projected), zeros, zeros[..., 0]))
+
+
+SenderNetwork = PoolingNetwork | ProjectionNetwork
+
+
+def _direction(x: jax.Array) -> jax.Array:
+    """Unit vectors, at any scale of `x`. Zero stays zero."""
+    peak = jnp.abs(x).max(axis=-1, keepdims=True)
+    x /= jnp.where(peak > 0, peak, 1.0)
+    return x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1.0)
+
+
 def unit_size(x: jax.Array | np.ndarray) -> jax.Array:
     """Vectors scaled to a mean square of 1."""
     return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-6)
@@ -125,12 +155,36 @@ class Head(nn.Module):
         return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros, name="logits")(x)
 
 
-def sender_shapes(sender: PoolingNetwork, *, width: int) -> Any:
-    """The variables of `PoolingNetwork` for an encoder of this width, as shapes."""
+class LinearHead(nn.Module):
+    """A head whose weights have a closed form: that of randomised response, or one for clean inputs."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, sample: Sample) -> jax.Array:
+        flat = sample.z.reshape(*sample.z.shape[:-2], -1)
+        return nn.Dense(self.outputs, precision="highest", name="logits")(flat)
+
+    @staticmethod
+    def variables_of(kernel: np.ndarray, bias: np.ndarray) -> Any:
+        return {"params": {"logits": {"kernel": np.float32(kernel), "bias": np.float32(bias)}}}
+
+
+class SendersLogits(nn.Module):
+    """Stands for the head while the sender of randomised response is trained as an ordinary classifier."""
+
+    outputs: int
+
+    def __call__(self, sample: Sample) -> jax.Array:
+        return sample.z[..., 0, : self.outputs]
+
+
+def sender_shapes(sender: SenderNetwork, *, width: int) -> Any:
+    """The variables of a sender for an encoder of this width, as shapes."""
     tokens = Packed(np.zeros((1, width), np.float32), np.zeros(1, np.int32), np.zeros(1, bool))
     return jax.eval_shape(lambda: sender.init(jax.random.key(0), tokens, 1))
 
 
-def head_shapes(outputs: int, *, slots: int, dim: int) -> Any:
-    """The variables of `Head`, as shapes."""
-    return jax.eval_shape(lambda: Head(outputs).init(jax.random.key(0), Sample(jnp.zeros((1, slots, dim)))))
+def head_shapes(head: Head | LinearHead, *, slots: int, dim: int) -> Any:
+    """The variables of a head, as shapes."""
+    return jax.eval_shape(lambda: head.init(jax.random.key(0), Sample(jnp.zeros((1, slots, dim)))))

@@ -128,6 +128,9 @@ class Bounds(Limits):
     def _sampler(self, *, warm_up: bool = False) -> Sampler:
         return jax.tree_util.Partial(reparameterised)
 
+    def _second_moment(self) -> tuple[float, float]:
+        return 1.0, math.prod(self.std)  # a projection's deviations lie in the middle of their range
+
     def _measured(self, posterior: Posterior) -> Posterior:
         return self._clip(posterior)
 

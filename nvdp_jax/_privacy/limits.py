@@ -1,4 +1,4 @@
-"""What every release mechanism provides. `Bounds` and `Cap` are the two subclasses of `Limits`."""
+"""What every release mechanism provides. `Bounds`, `Cap` and `Response` are the subclasses of `Limits`."""
 
 import abc
 import dataclasses
@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from _dp_io import checks
-from accounting._shared import Cost
+from accounting._shared import Cost, costs
 from dp_jax._shared import HostRandom
-from nvdp_jax._privacy.posteriors import Posterior, Sample
+from nvdp_jax._privacy.posteriors import Posterior, Sample, noiseless
 
 PAPERS_ORDER = 1.1
 
@@ -73,9 +73,47 @@ class Limits(abc.ABC):
         It is a `jax.tree_util.Partial`, so a compiled step takes it as an argument and compiles only once.
         """
 
+    def _noiseless(self, posterior: Posterior) -> Sample:
+        """What `--no-privacy` releases for a posterior that is within the limits."""
+        return noiseless(posterior)
+
+    def _unbiased(self, z: np.ndarray) -> np.ndarray:
+        """Released vectors, corrected so that their expectation is the z of `_noiseless`."""
+        return z
+
+    def _second_moment(self) -> tuple[float, float]:
+        """(a, b), where a component x of `_unbiased` with mean u has E[x x^T] = a u u^T + b I.
+
+        Only the mechanisms that can release a projection need it.
+        """
+        raise NotImplementedError
+
     def _measured(self, posterior: Posterior) -> Posterior | None:
         """The posterior whose Rényi divergences are those of its releases, or None if there is none."""
         return None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PureLimits(Limits):
+    """A mechanism whose own setting is its epsilon, with delta 0."""
+
+    epsilon: float
+
+    _pure = True
+
+    def _epsilon(self, *, delta: float, releases: int) -> float:
+        return self._cost(delta=delta).times(releases).epsilon
+
+    def _cost(self, *, delta: float) -> Cost:
+        return Cost(epsilon=self.epsilon)
+
+    def _split(self, releases: int, *, delta: float) -> Self:
+        return dataclasses.replace(self, epsilon=costs.share(self.epsilon, releases))
+
+
+def means(key: jax.Array, posterior: Posterior) -> Sample:
+    """The `Sampler` that adds no noise."""
+    return Sample(posterior.mean)
 
 
 def check_limits(limits: object) -> None:

@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from _dp_io import checks
 from _dp_io.privacy_record import Link as Link  # `__init__.pyi` can export only what this package holds
 from _dp_io.privacy_record import PrivacyRecord as PrivacyRecord
+from _dp_io.privacy_record import Shuffled as Shuffled
 from accounting._shared import costs
 from nvdp_jax._privacy import box, spherical_cap
-from nvdp_jax._privacy.limits import Limits, Sampler
+from nvdp_jax._privacy.limits import Limits, Sampler, means
 from nvdp_jax._privacy.posteriors import Posterior, Sample, noiseless
 from nvdp_jax._privacy.releasing import certified_epsilon, release
+from nvdp_jax._privacy.response import Response
 
 
 class _Kind(NamedTuple):
@@ -29,7 +32,8 @@ _KINDS = {
     "gaussian": _Kind(box.Bounds, box.calibrate_bounds),
     "nvib": _Kind(box.Bounds, box.calibrate_with_ranges, default_slots=2),  # one would have no weights
 }
-NAMES = tuple(_KINDS)
+RESPONSE = "response"  # it is no `_Kind`, because its limits depend on the task's classes
+NAMES = (RESPONSE, *_KINDS)
 
 _OPEN_TRAINING = (
     "the model's weights, the receiver's included",
@@ -39,15 +43,16 @@ _PRIVATE_TRAINING = (
     "the model's weights, which have the guarantee under `training`; a row that was trained on and is "
     "released costs both epsilons and both deltas",
 )
+ORDER_OF_ROWS = "the number and order of the rows"
 _NOT_COVERED = {
     "row": (
         "copies of a row, several rows from one person, and further releases of a row: "
         "each costs epsilon again",
-        "the number and order of the rows",
+        ORDER_OF_ROWS,
     ),
     "person": (
         "a person who appears under two ids, and further releases of a person: each costs epsilon again",
-        "the number and order of the rows, and each person's row count",
+        f"{ORDER_OF_ROWS}, and each person's row count",
     ),
 }
 _OPERATOR = "warnings, scores and running times that the operator sees"
@@ -96,6 +101,15 @@ class Mechanism:
         limits = kind.calibrate(epsilon, delta=delta, slots=slots, dim=dim)
         return cls(slots=slots, dim=dim, limits=limits, delta=0.0 if limits._pure else delta)
 
+    @classmethod
+    def response(
+        cls, epsilon: float, classes: tuple[int, ...], *, slots: int | None = None, dim: int | None = None
+    ) -> "Mechanism":
+        """Randomised response on tasks with these numbers of classes. A row is no shorter than a cap's."""
+        dim = max(_LEAST_DIM, sum(classes)) if dim is None else dim
+        limits = Response(slots=1 if slots is None else slots, dim=dim, epsilon=epsilon, classes=classes)
+        return cls(slots=limits.slots, dim=limits.dim, limits=limits)
+
     def per_person(self, max_rows: int) -> "Mechanism":
         """The mechanism that splits this one's epsilon over a person's rows."""
         limits = None if self.limits is None else self.limits._split(max_rows, delta=self.delta)
@@ -124,7 +138,26 @@ class Mechanism:
 
         It is a pytree, so pass it to a compiled step as an ordinary argument.
         """
-        return jax.tree_util.Partial(_means) if self.limits is None else self.limits._sampler(warm_up=warm_up)
+        return jax.tree_util.Partial(means) if self.limits is None else self.limits._sampler(warm_up=warm_up)
+
+    def noiseless(self, posterior: Posterior) -> Sample:
+        """The rows of a release that has no noise."""
+        finite = jax.tree.map(jnp.nan_to_num, posterior)
+        return noiseless(finite) if self.limits is None else self.limits._noiseless(finite)
+
+    def unbiased(self, z: jax.Array | np.ndarray) -> np.ndarray:
+        """Released z[N, K, d] as flat float64 rows whose expectation is what `noiseless` gives."""
+        wide = np.asarray(z, np.float64)
+        return (wide if self.limits is None else self.limits._unbiased(wide)).reshape(len(wide), -1)
+
+    def clean_covariance(self, unbiased: np.ndarray) -> tuple[np.ndarray, float]:
+        """From a projection's `unbiased` rows: their covariance without noise, and its mean squared error."""
+        own_scale, floor = (1.0, 0.0) if self.limits is None else self.limits._second_moment()
+        scale = np.where(np.kron(np.eye(self.slots), np.ones((self.dim, self.dim))), own_scale, 1.0)
+        rows, mean = len(unbiased), unbiased.mean(axis=0)
+        moment = unbiased.T @ unbiased / rows
+        error = ((unbiased**2).T @ unbiased**2 / rows - moment**2) / (rows * scale**2)
+        return (moment - floor * np.eye(len(mean))) / scale - np.outer(mean, mean), float(error.mean())
 
     def measured(self, posterior: Posterior) -> Posterior | None:
         """The posterior whose Rényi divergences are those of its releases, or None if there is none."""
@@ -145,10 +178,10 @@ class Mechanism:
         slots, dim = checks.integer("slots", stored["slots"]), checks.integer("dim", stored["dim"])
         if stored["name"] == "none":
             return cls(slots=slots, dim=dim, limits=None)
-        if stored["name"] not in _KINDS:
+        if stored["name"] not in (RESPONSE, *_KINDS):
             raise ValueError(f"unknown mechanism {stored['name']!r}")
-        kind = _KINDS[stored["name"]]
-        limits = kind.limits(**{field.name: stored[field.name] for field in dataclasses.fields(kind.limits)})
+        kind = Response if stored["name"] == RESPONSE else _KINDS[stored["name"]].limits
+        limits = kind(**{field.name: stored[field.name] for field in dataclasses.fields(kind)})
         delta = 0.0 if limits._pure else checks.probability("delta", stored["delta"])
         return cls(slots=slots, dim=dim, limits=limits, delta=delta)
 
@@ -191,9 +224,5 @@ class Mechanism:
         """A release of `posterior` together with its record, so that the two cannot disagree."""
         record = self.record(no_privacy=no_privacy, seeded=insecure_seed is not None, training=training)
         if no_privacy or self.limits is None:
-            return noiseless(jax.tree.map(jnp.nan_to_num, posterior)), record
+            return self.noiseless(posterior), record
         return release(posterior, self.limits, insecure_seed=insecure_seed), record
-
-
-def _means(key: jax.Array, posterior: Posterior) -> Sample:
-    return Sample(posterior.mean)

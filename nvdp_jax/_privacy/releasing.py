@@ -1,12 +1,22 @@
 """What users do with any mechanism: release, certify the release, and train through its noise."""
 
+import math
+import operator
+from typing import Any
+
 import jax
 import jax.extend
+import jax.numpy as jnp
+import numpy as np
 
 from _dp_io import checks
 from dp_jax._shared import HostRandom
 from nvdp_jax._privacy.limits import Limits, check_limits
 from nvdp_jax._privacy.posteriors import Posterior, Sample, check_size, reparameterised, widen
+
+_VALUES_PER_DRAW = (
+    2**19
+)  # a draw holds many float64 copies of its values, so a large release is made in parts
 
 
 def release(posterior: Posterior, bounds_or_cap: Limits, *, insecure_seed: int | None = None) -> Sample:
@@ -41,7 +51,21 @@ def release(posterior: Posterior, bounds_or_cap: Limits, *, insecure_seed: int |
     _refuse_tracing()
     check_limits(bounds_or_cap)
     check_size(posterior, slots=bounds_or_cap.slots, dim=bounds_or_cap.dim)
-    return bounds_or_cap._release(HostRandom(checks.seed("insecure_seed", insecure_seed)), posterior)
+    random = HostRandom(checks.seed("insecure_seed", insecure_seed))
+    shape = np.shape(posterior.mean)
+    if len(shape) == 2 or math.prod(shape) <= _VALUES_PER_DRAW:
+        return bounds_or_cap._release(random, posterior)
+    rows, on_host = max(1, _VALUES_PER_DRAW // math.prod(shape[1:])), Posterior(*map(_on_host, posterior))
+    parts = [
+        bounds_or_cap._release(random, jax.tree.map(operator.itemgetter(slice(start, start + rows)), on_host))
+        for start in range(0, shape[0], rows)
+    ]
+    whole: Sample = jax.tree.map(lambda *fields: jnp.asarray(np.concatenate(fields)), *parts)
+    return whole
+
+
+def _on_host(field: Any) -> Any:
+    return None if field is None else np.asarray(field)
 
 
 def sample(key: jax.Array, posterior: Posterior, limits: Limits | None = None) -> Sample:

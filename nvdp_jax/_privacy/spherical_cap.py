@@ -8,7 +8,6 @@ In the functions below, `epsilon` is that of one component, and `edge` is the va
 import dataclasses
 import functools
 import math
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,8 @@ import numpy as np
 from scipy import optimize, special
 
 from _dp_io import checks
-from accounting._shared import Cost, costs
 from dp_jax._shared import HostRandom, Shape
-from nvdp_jax._privacy.limits import Limits, Sampler, round_to_grid
+from nvdp_jax._privacy.limits import PureLimits, Sampler, round_to_grid
 from nvdp_jax._privacy.posteriors import Posterior, Sample, widen
 
 # The best cap's area shrinks like exp(-epsilon), and must stay well clear of float64's underflow.
@@ -37,7 +35,7 @@ _QUANTILES = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Cap(Limits):
+class Cap(PureLimits):
     """Releases each component's direction as a unit vector, with pure epsilon-local DP (arXiv 1812.00984).
 
     >>> Cap(slots=1, dim=8, epsilon=4)
@@ -50,8 +48,6 @@ class Cap(Limits):
     """
 
     epsilon: float
-
-    _pure = True
 
     def __post_init__(self) -> None:
         checks.store(
@@ -70,18 +66,19 @@ class Cap(Limits):
     def _name(self) -> str:
         return "cap"
 
-    def _epsilon(self, *, delta: float, releases: int) -> float:
-        return self._cost(delta=delta).times(releases).epsilon
-
-    def _cost(self, *, delta: float) -> Cost:
-        return Cost(epsilon=self.epsilon)
-
-    def _split(self, releases: int, *, delta: float) -> Self:
-        return dataclasses.replace(self, epsilon=costs.share(self.epsilon, releases))
-
     def _release(self, random: HostRandom, posterior: Posterior) -> Sample:
         z = draw(random, np.asarray(posterior.mean, np.float64), self.epsilon / self.slots)
         return Sample(jnp.asarray(round_to_grid(z, _GRID), jnp.float32))
+
+    def _unbiased(self, z: np.ndarray) -> np.ndarray:
+        epsilon = self.epsilon / self.slots
+        return z / _mean_cosine(self.dim, epsilon, _best_edge(self.dim, epsilon))
+
+    def _second_moment(self) -> tuple[float, float]:
+        cosines = np.cos(_angle_quantiles(self.dim, self.epsilon / self.slots))
+        along, scale = np.mean(cosines**2), np.mean(cosines) ** 2
+        across = (1 - along) / (self.dim - 1)
+        return float((along - across) / scale), float(across / scale)
 
     def _clip(self, posterior: Posterior) -> Posterior:
         """As in `draw`, a zero or non-finite mean counts as the first axis."""

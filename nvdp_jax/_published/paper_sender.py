@@ -24,6 +24,7 @@ from nvdp_jax._published import paper_networks
 from nvdp_jax._published.paper_networks import ForwardPass, PublishedNetwork, PublishedOptions, TokenNetwork
 from nvdp_jax._published.token_divergences import TokenEmpirical, measure_tokens
 from nvdp_jax.encoders._encoder import EncodedBatch, Encoder
+from nvdp_jax.encoders._vectors import AnyEncoder
 
 
 class _Settings(msgspec.Struct, kw_only=True):
@@ -54,6 +55,8 @@ class PaperSender:
     max_tokens: int
     delta: float  # of the Bayesian epsilon
     non_finite_steps: int
+
+    covariance = None  # only a projection has one
 
     @property
     def _per_token(self) -> bool:
@@ -107,7 +110,7 @@ class PaperSender:
             non_finite_steps=settings.non_finite_steps,
         )
 
-    def encode(self, encoder: Encoder, items: Items, layers: tuple[int, ...]) -> Encoded:
+    def encode(self, encoder: AnyEncoder, items: Items, layers: tuple[int, ...]) -> Encoded:
         """Unusable rows form a last batch that has no tokens."""
         batches = list(encoder.encode(items, layers))
         if unusable := [row for row, item in enumerate(items) if item is None]:

@@ -14,10 +14,11 @@ import numpy as np
 import optax
 
 from nvdp_jax._networks.nvib import kl_dirichlet, kl_gaussian
-from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork
+from nvdp_jax._networks.pooling import Head, Packed, PoolingNetwork, SendersLogits
 from nvdp_jax._privacy.limits import Sampler
+from nvdp_jax._privacy.mechanisms import RESPONSE, Mechanism
 from nvdp_jax._privacy.posteriors import Sample
-from nvdp_jax._tasks import Loss
+from nvdp_jax._tasks import Loss, Task, squared_error
 from nvdp_jax._training.optimisation import is_finite, warm_up_then_decay
 
 _DRAWS = 8  # of noise for each row of a batch; they cost little beside the row's tokens
@@ -44,8 +45,17 @@ class CertifiedObjective:
     """Hashable, so that it can be a static argument of `jit`."""
 
     sender: PoolingNetwork
-    head: Head
+    head: Head | SendersLogits
     row_loss: Loss
+
+    @classmethod
+    def of(
+        cls, mechanism: Mechanism, task: Task | int, *, paired: bool, averaged: bool = False
+    ) -> "CertifiedObjective":
+        """Given a width in place of a task, the head learns to reconstruct each row's mean state."""
+        outputs, loss = (task, squared_error) if isinstance(task, int) else (task.outputs, task.loss)
+        head = SendersLogits(outputs) if mechanism.name == RESPONSE else Head(outputs)
+        return cls(PoolingNetwork(mechanism, paired=paired, averaged=averaged), head, loss)
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def init(self, width: int, seed: int) -> tuple[Any, jax.Array]:
@@ -55,7 +65,7 @@ class CertifiedObjective:
         posterior: Any
         posterior, sender = self.sender.init_with_output(sender_key, token, 1)
         head = self.head.init(head_key, Sample(posterior.mean))
-        return {"sender": sender["params"], "head": head["params"]}, key
+        return {"sender": sender["params"], "head": head.get("params", {})}, key
 
     def loss(
         self, params: Any, key: jax.Array, batch: TokenBatch, *, constants: Any, sampler: Sampler

@@ -7,8 +7,8 @@ import numpy as np
 
 from _dp_io.tables import reading
 from nvdp_jax._columns import input_columns, label_columns
-from nvdp_jax._tasks import Classes, Task
-from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax._tasks import Classes, Scores, Several, Task, each_column
+from nvdp_jax.encoders._vectors import AnyEncoder
 
 _LEFT_OUT = "add nothing to training"
 
@@ -23,22 +23,25 @@ class PrivateExamples(NamedTuple):
 
 def read(
     table: reading.Table,
-    encoder: Encoder,
+    encoder: AnyEncoder,
     columns: Sequence[str],
     layers: tuple[int, ...],
-    label_column: str | None,
+    label_column: label_columns.Column | None,
     task: Task | None,
 ) -> PrivateExamples:
     """A row with no input, no label or an undeclared class keeps its place, and the operator is warned."""
-    goals, usable = None, [True] * len(table.rows)
+    goals, usable = None, [True] * len(table)
     if task and label_column is not None:
         labels = label_columns.known(table, label_column, task, missing=_LEFT_OUT, unknown=_LEFT_OUT)
-        if isinstance(task, Classes):
-            goals = np.array([[label == name for name in task.labels] for label in labels], np.float32)
-            usable = [label in task.labels for label in labels]
-        else:
+        if isinstance(task, Scores):
             usable = [label is not None for label in labels]
             goals = task.goals(np.clip([label or 0.0 for label in labels], task.low, task.high))
+        else:
+            columns_of_labels = each_column(task, labels)
+            one_hot = [each.one_hot(own) for each, own in columns_of_labels if isinstance(each, Classes)]
+            present = np.stack([rows.sum(axis=1) for rows in one_hot], axis=1)
+            goals = np.hstack([*one_hot, present] if isinstance(task, Several) else one_hot)
+            usable = [bool(row.any()) for row in present]
     items, noun = input_columns.prepare(table, encoder, columns), input_columns.noun(encoder)
     if not any(items):
         raise ValueError(f"no row of {table.name} has a usable {noun}")

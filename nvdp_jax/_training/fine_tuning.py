@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns import input_columns
 from nvdp_jax._training.fine_tuning_objectives import Objective
 from nvdp_jax._training.optimisation import State, update, warm_up_then_decay
+from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder, Inputs, Item, LengthBucket, Transformer, by_length
 
 _BATCH_SIZE = 32
@@ -40,6 +42,16 @@ def default_rate(width: int, *, frozen: bool) -> float:
     return min(2e-5 * max(1, 768 / width) ** 1.5 * (10 if frozen else 1), 2e-3)
 
 
+def require_tunable(encoder: str | Path | Encoder) -> None:
+    """Refuses an encoder that runs as a graph. Given a checkpoint's name, it reads only its settings."""
+    architecture = encoder.architecture if isinstance(encoder, Encoder) else _load.identify(encoder)[0]
+    if not architecture.tunable:
+        raise ValueError(
+            "this encoder runs as a frozen graph, and only the weights of the model types 'bert', 'roberta' "
+            "and 'wav2vec2' can be fine-tuned; leave out --fine-tune, or give a published model --freeze"
+        )
+
+
 def tune(
     objective: Objective,
     encoder: Encoder,
@@ -56,6 +68,8 @@ def tune(
 
     With enough epochs and rows, it holds some rows out, stops early, and keeps the epoch best on them.
     """
+    if not frozen:
+        require_tunable(encoder)
     random, devices = np.random.default_rng(insecure_seed), LocalDevices()
     stops_early = epochs > _PATIENCE and len(items) >= _LEAST_TO_HOLD_OUT
     held_out_count = round(_HELD_OUT_SHARE * len(items)) if stops_early else 0

@@ -11,8 +11,10 @@ import numpy as np
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax._columns.input_columns import States
-from nvdp_jax._networks.pooling import Packed
+from nvdp_jax._model.certified_sender import CertifiedSender
+from nvdp_jax._networks.pooling import Packed, SenderNetwork
 from nvdp_jax._privacy.limits import Sampler
+from nvdp_jax._privacy.posteriors import Posterior
 from nvdp_jax._training.certified_objective import (
     CertifiedObjective,
     TokenBatch,
@@ -57,12 +59,21 @@ def fit(
     return trained_weights(devices.collect(state.params), constants)
 
 
-def task_agnostic_goals(states: Sequence[States]) -> np.ndarray:
-    """Each row's mean state, centred and scaled to a mean square of 1."""
-    means = np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])
-    means -= means.mean(axis=0)
-    # Short rows have means of the largest norm, and would otherwise dominate the loss.
-    return means / np.sqrt(np.mean(means**2, axis=1, keepdims=True) + 1e-12)
+def posteriors(sender: CertifiedSender, states: Sequence[States]) -> Posterior:
+    """The rows' posteriors, for measuring a sender. Unlike a release's, the rows are not kept apart."""
+    parts = [states[start : start + _BATCH_SIZE] for start in range(0, len(states), _BATCH_SIZE)]
+    longest = max(sum(len(row.values) for row in part) for part in parts)
+    capacity = 1 << (longest - 1).bit_length()  # so that few programs are compiled
+    found = [
+        jax.device_get(_send(sender.network, sender.variables, _packed(part, capacity))) for part in parts
+    ]
+    whole: Posterior = jax.tree.map(lambda *fields: np.concatenate(fields)[: len(states)], *found)
+    return whole
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _send(network: SenderNetwork, variables: Any, tokens: Packed) -> Any:
+    return network.apply(variables, tokens, _BATCH_SIZE)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

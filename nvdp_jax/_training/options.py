@@ -9,14 +9,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from _dp_io import checks
-from _dp_io.tables import reading
+from nvdp_jax._columns import bare_data, label_columns
+from nvdp_jax._columns.declared_tasks import declared_task
+from nvdp_jax._columns.input_columns import Named
+from nvdp_jax._columns.label_columns import Column
 from nvdp_jax._privacy import mechanisms
 from nvdp_jax._privacy.mechanisms import Mechanism
 from nvdp_jax._published import paper_networks
 from nvdp_jax._published.paper_networks import PublishedOptions
-from nvdp_jax._tasks import Classes, Scores, Task
+from nvdp_jax._tasks import Task, class_counts
 
 _TRAIN_DELTA = 1e-6
+_USUAL = "cap"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +29,9 @@ class DataOptions:
 
     text_columns: Sequence[str] | None
     audio_column: str | None
-    label_column: str | None
+    vector_column: str | None
+    label_column: str | Sequence[str] | None
+    labels: bare_data.Labels
     quoting: str | None
     max_tokens: int | None
     task: str | None
@@ -33,14 +39,24 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         if self.task_agnostic:
-            _refuse("--task-agnostic", label_column=self.label_column, task=self.task)
+            _refuse("--task-agnostic", label_column=self.label_columns, task=self.task, labels=self.labels)
+
+    @property
+    def inputs(self) -> Named:
+        return Named(self.text_columns, self.audio_column, self.vector_column)
+
+    @property
+    def label_columns(self) -> Column | None:
+        """Those that the user named, or those that `labels` go by."""
+        named = label_columns.named(self.label_column)
+        return named if self.labels is None else bare_data.label_column(self.labels, named)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MechanismOptions:
     """The noise and the shape of a released row."""
 
-    mechanism: str
+    mechanism: str | None
     release_epsilon: float | None
     delta: float
     dim: int | None
@@ -48,7 +64,8 @@ class MechanismOptions:
     no_privacy: bool
 
     def __post_init__(self) -> None:
-        if self.mechanism not in (names := (*mechanisms.NAMES, *paper_networks.NAMES)):
+        names = (*mechanisms.NAMES, *paper_networks.NAMES)
+        if self.mechanism not in (None, *names):
             raise ValueError(f"mechanism must be one of {', '.join(names)}; got {self.mechanism!r}")
         if not self.certified:
             _refuse(self.flag, release_epsilon=self.release_epsilon, dim=self.dim, slots=self.slots)
@@ -58,27 +75,43 @@ class MechanismOptions:
             raise ValueError("give either --release-epsilon or, for a model with no guarantee, --no-privacy")
         if self.release_epsilon is not None:
             checks.positive("the release epsilon", self.release_epsilon)
-        self.calibrate(outputs=1)  # refuses what no task could use
+        if self.mechanism != mechanisms.RESPONSE:
+            self.calibrate(None)  # refuses what no task could use
 
     @property
     def certified(self) -> bool:
-        return self.mechanism in mechanisms.NAMES
+        return self.mechanism not in paper_networks.NAMES
+
+    @property
+    def left_to_us(self) -> bool:
+        """Whether the user asked for no mechanism and no size of vector."""
+        return self.mechanism is None and self.dim is None and self.slots is None
 
     @property
     def flag(self) -> str:
         """How an error names this mechanism."""
-        flag = f"--mechanism {self.mechanism}"
+        flag = f"--mechanism {self.mechanism or _USUAL}"
         return flag if self.certified else f"{flag}, which has no certificate"
 
-    def calibrate(self, *, outputs: int) -> Mechanism:
-        """A certified mechanism for a head with this many outputs."""
+    def calibrate(self, task: Task | None, *, width: int = 1) -> Mechanism:
+        """The certified mechanism for a task or, without one, for states of this width.
+
+        Where the choice is left to us and the labels are classes, it is randomised response.
+        """
+        name, epsilon, classes = self.mechanism or _USUAL, self.release_epsilon, class_counts(task)
+        if name == mechanisms.RESPONSE and not classes:
+            raise ValueError(
+                "--mechanism response releases a predicted class, so every label must be a class"
+            )
+        if classes and epsilon is not None and (self.left_to_us or name == mechanisms.RESPONSE):
+            return Mechanism.response(epsilon, classes, slots=self.slots, dim=self.dim)
         return Mechanism.calibrate(
-            self.mechanism,
-            self.release_epsilon,
+            _USUAL if name == mechanisms.RESPONSE else name,  # there is no noise, so no difference
+            epsilon,
             delta=self.delta,
             slots=self.slots,
             dim=self.dim,
-            outputs=outputs,
+            outputs=task.outputs if task else width,
         )
 
 
@@ -89,7 +122,7 @@ class RegularisationOptions:
     mean_norm: float | None
     alpha_max: float | None
     alpha_min: float | None
-    skip_rules: Sequence[str]
+    skip_rules: Sequence[str] | None
     no_clipping: bool
     kl_weight: float | None
 
@@ -99,6 +132,7 @@ class RegularisationOptions:
         if noise.certified:
             _refuse(noise.flag, skip_rule=options.pop("skip_rules") or None, **options)
             return None
+        assert noise.mechanism
         return PublishedOptions.from_options(noise.mechanism, no_privacy=noise.no_privacy, **options)
 
 
@@ -156,10 +190,10 @@ class TrainingOptions:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainingOptions":
-        """Gives each group the keywords of `train` that are named as its fields."""
+        """Gives each group the keywords of `train` that are named as its fields. A missing one is None."""
 
         def group(kind: Any) -> Any:
-            return kind(**{field.name: keywords[field.name] for field in dataclasses.fields(kind)})
+            return kind(**{field.name: keywords.get(field.name) for field in dataclasses.fields(kind)})
 
         return cls(
             noise=group(MechanismOptions),
@@ -179,44 +213,42 @@ class TrainingOptions:
             _refuse(
                 "--task-agnostic", fine_tune=fine_tune, class_=dp_sgd.classes, score_range=dp_sgd.score_range
             )
+            if noise.mechanism == mechanisms.RESPONSE:
+                raise ValueError("--mechanism response needs classes, so it does not go with --task-agnostic")
         checks.store(self, published=self.regularisation.published(noise), declared_task=None)
         if dp_sgd.train_epsilon is not None:
             _refuse("--train-epsilon", fine_tune=fine_tune, no_privacy=noise.no_privacy)
             if not data.task_agnostic:
-                checks.store(self, declared_task=declared_task(dp_sgd.classes, dp_sgd.score_range, data.task))
+                checks.store(self, declared_task=self._declared())
+
+    def _declared(self) -> Task:
+        classes, score_range = self.dp_sgd.classes, self.dp_sgd.score_range
+        several = isinstance(self.data.label_columns, tuple)
+        if (classes is None) == (score_range is None) and not (several and classes is not None):
+            raise ValueError(
+                "--train-epsilon cannot take the labels from the rows that it protects: give --class for "
+                "each class, or --score-range LOW HIGH, or --task-agnostic"
+            )
+        return declared_task(classes, score_range, self.data.task, self.data.label_columns)
+
+    def require_suited(self, *, has_encoder: bool) -> None:
+        """Refuses the options that need an encoder if there is none, and vectors if there is one."""
+        data = self.data
+        if has_encoder:
+            _refuse("--encoder", vector_column=data.vector_column)
+        elif data.text_columns or data.audio_column or self.published:
+            raise ValueError("texts, clips and the published models need --encoder")
+        else:
+            _refuse(
+                "vectors, which have no --encoder",
+                fine_tune=self.optimiser.fine_tune,
+                max_tokens=data.max_tokens,
+            )
 
     @property
     def frozen(self) -> bool:
         """Whether the encoder stays as it is. By default it does, except in a published model."""
         return self.optimiser.freeze if self.published else not self.optimiser.fine_tune
-
-
-def declared_task(
-    classes: Sequence[str] | None, score_range: Sequence[float] | None, name: str | None
-) -> Task:
-    """The task that the user declared. A task read from the rows could reveal that one of them is there."""
-    if (classes is None) == (score_range is None):
-        raise ValueError(
-            "--train-epsilon cannot take the labels from the rows that it protects: give --class for each "
-            "class, or --score-range LOW HIGH, or --task-agnostic"
-        )
-    declared: Task
-    if classes is not None:
-        labels = {reading.spelled(str(label)) for label in classes}
-        if isinstance(classes, str) or len(labels) < 2 or "" in labels:
-            raise ValueError(f"give --class once for each of two or more classes, got {classes!r}")
-        declared, flag = Classes(tuple(sorted(labels))), "--class"
-    elif score_range is not None:
-        ends = [checks.number("--score-range", end) for end in score_range]
-        usable = all(Scores.parse(repr(end)) is not None for end in ends)
-        if len(ends) != 2 or not usable or ends[0] >= ends[1]:
-            raise ValueError(f"--score-range needs a lower and then a higher score, got {ends}")
-        low, high = ends
-        # The mean and deviation are those of scores that are uniform over the range.
-        declared, flag = Scores(low, high, (low + high) / 2, (high - low) / 12**0.5), "--score-range"
-    if name not in (None, declared.name):
-        raise ValueError(f"--task {name} does not go with {flag}")
-    return declared
 
 
 def _refuse(context: str, **options: object) -> None:

@@ -1,72 +1,100 @@
 """From a table and checked options to a `Model`: certified, certified and trained by DP-SGD, or published."""
 
 import dataclasses
-import secrets
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from _dp_io.tables import reading
-from nvdp_jax._columns import input_columns, label_columns, training_table
+from nvdp_jax import _tasks
+from nvdp_jax._columns import bare_data, input_columns, label_columns, training_table
+from nvdp_jax._columns.label_columns import Column
 from nvdp_jax._model.certified_sender import CertifiedSender
-from nvdp_jax._model.model import Model, Sender
+from nvdp_jax._model.model import Model
+from nvdp_jax._model.model_folder import Sender
 from nvdp_jax._model.receiver import Receiver
-from nvdp_jax._networks.pooling import Head, PoolingNetwork
+from nvdp_jax._privacy.response import Response
 from nvdp_jax._published import paper_networks
 from nvdp_jax._published.paper_networks import PublishedOptions
 from nvdp_jax._published.paper_sender import PaperSender
-from nvdp_jax._tasks import Task, squared_error
-from nvdp_jax._training import dp_sgd, dp_sgd_examples, examples, fine_tuning, frozen_encoder
+from nvdp_jax._training import certified_training, choosing, dp_sgd, dp_sgd_examples, examples, fine_tuning
 from nvdp_jax._training.certified_objective import CertifiedObjective
+from nvdp_jax._training.certified_training import EncodedExamples, new_model_id
 from nvdp_jax._training.examples import Examples
 from nvdp_jax._training.fine_tuning_objectives import LinearProbe, Objective, PaperObjective
 from nvdp_jax._training.options import TrainingOptions
 from nvdp_jax.encoders import _load
 from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax.encoders._vectors import AnyEncoder, GivenVectors
 
 _FINE_TUNING_EPOCHS = 3
 _PAPERS_EPOCHS = 10
 _PAPERS_TOKENS = 128
+_OUTLIER = 1000  # times the median of the vectors' largest values
+_CHOSEN_WITHOUT_DATA = (
+    "Chose randomised response without reading the rows, as it suits most tasks of classes."
+)
 
 
-def train_model(data: reading.Data, encoder: str | Path | Encoder, options: TrainingOptions) -> Model:
-    wanted, epsilon = options.data, options.dp_sgd.train_epsilon
-    table = training_table.read(
-        data,
-        encoder,
-        quoting=wanted.quoting,
-        text_columns=wanted.text_columns,
-        audio_column=wanted.audio_column,
-        label_column=wanted.label_column,
-        task_agnostic=wanted.task_agnostic,
-    )
-    named = (wanted.text_columns or wanted.audio_column) and (wanted.label_column or wanted.task_agnostic)
-    if epsilon is not None and not (table.has_header or named):
-        raise ValueError(
-            f"{table.name} has no header, so one row's keys could choose the columns for all; with "
-            "--train-epsilon, name them with --text-column or --audio-column, and --label-column"
-        )
-    label_column = None
-    if not wanted.task_agnostic:
-        label_column = wanted.label_column or label_columns.usual_column(table)
-        table.cells(label_column, option="--label-column")  # refuses a wrong name before the encoder loads
-    if not isinstance(encoder, Encoder):
-        at_most = _PAPERS_TOKENS if options.published else None
-        encoder = _load.load(encoder, max_tokens=wanted.max_tokens, default_at_most=at_most)
-    columns = input_columns.columns(table, encoder, wanted.text_columns, wanted.audio_column)
-
-    trainer = _Trainer(encoder, tuple(columns), label_column, options)
-    if epsilon is not None:
-        return trainer.certified_by_dp_sgd(table, epsilon)
-    usable = examples.read(table, encoder, columns, label_column, wanted.task)
-    return trainer.published(usable, options.published) if options.published else trainer.certified(usable)
+def train_model(
+    data: bare_data.Data, encoder: str | Path | Encoder | None, options: TrainingOptions
+) -> Model:
+    trainer = Trainer.of(data, encoder, options)
+    if options.dp_sgd.train_epsilon is not None:
+        return trainer.certified_by_dp_sgd(options.dp_sgd.train_epsilon)
+    usable = trainer.examples()
+    if options.published:
+        return trainer.published(usable, options.published)
+    return trainer.certified(usable) if usable.task else trainer.task_agnostic(usable)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trainer:
-    encoder: Encoder
+class Trainer:
+    table: reading.Table
+    encoder: AnyEncoder
     columns: tuple[str, ...]
-    label_column: str | None
+    label_column: Column | None
     options: TrainingOptions
+
+    @classmethod
+    def of(
+        cls, data: bare_data.Data, encoder: str | Path | Encoder | None, options: TrainingOptions
+    ) -> "Trainer":
+        """Reads the table, and then loads the encoder. Without one, the rows are vectors."""
+        wanted = options.data
+        options.require_suited(has_encoder=encoder is not None)
+        if encoder is not None and not options.frozen:
+            fine_tuning.require_tunable(encoder)
+        table = training_table.read(
+            data,
+            encoder,
+            named=wanted.inputs,
+            label_column=wanted.label_columns,
+            task_agnostic=wanted.task_agnostic,
+            quoting=wanted.quoting,
+            labels=wanted.labels,
+        )
+        named = wanted.inputs.columns and (wanted.label_columns or wanted.task_agnostic)
+        if options.dp_sgd.train_epsilon is not None and not (table.has_header or named):
+            raise ValueError(
+                f"{table.name} has no header, so one row's keys could choose the columns for all; with "
+                "--train-epsilon, name them with --text-column, --audio-column or --vector-column, and "
+                "--label-column"
+            )
+        label_column = None
+        if not wanted.task_agnostic:
+            label_column = wanted.label_columns or label_columns.usual_column(table)
+            for name in label_columns.names(label_column):
+                table.cells(name, option="--label-column")  # refuses a wrong name before the encoder loads
+        if encoder is None:
+            column = input_columns.vector_column(table, wanted.inputs)
+            return cls(table, GivenVectors(table.vectors(column).width), (column,), label_column, options)
+        if not isinstance(encoder, Encoder):
+            at_most = _PAPERS_TOKENS if options.published else None
+            encoder = _load.load(encoder, max_tokens=wanted.max_tokens, default_at_most=at_most)
+        columns = input_columns.columns(table, encoder, wanted.inputs)
+        return cls(table, encoder, tuple(columns), label_column, options)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -76,38 +104,83 @@ class _Trainer:
             return (depth,)
         return (depth // 3, depth // 2) if self.encoder.audio else (depth - 2, depth - 1)
 
-    def certified(self, usable: Examples) -> Model:
-        task, encoder, optimiser = usable.task, self.encoder, self.options.optimiser
-        objective, epochs = self._certified_objective(task, averaged=False), optimiser.epochs
-        if task and not self.options.frozen:
-            encoder = self._tune(usable, LinearProbe(task.outputs, task.loss), _FINE_TUNING_EPOCHS).encoder
+    def examples(self) -> Examples:
+        return examples.read(
+            self.table, self.encoder, self.columns, self.label_column, self.options.data.task
+        )
+
+    def encoded(
+        self, usable: Examples, training: np.ndarray, held_out: np.ndarray
+    ) -> tuple[AnyEncoder, EncodedExamples]:
+        """The encoder, fine-tuned on the training rows if that was asked for, and all the rows' states."""
+        task, encoder, epochs = usable.task, self.encoder, self.options.optimiser.epochs
+        assert task
+        if not self.options.frozen:
+            probe = LinearProbe(task.outputs, task.loss)
+            encoder = self._tune(usable.only(training), probe, _FINE_TUNING_EPOCHS).encoder
             epochs = None  # those given were for fine-tuning
         states = input_columns.states(encoder, usable.items, self.layers)
-        goals = task.goals(usable.labels) if task else frozen_encoder.task_agnostic_goals(states)
-        weights = frozen_encoder.fit(
-            objective, states, goals, epochs=epochs, insecure_seed=optimiser.insecure_seed
+        if isinstance(encoder, GivenVectors):
+            _refuse_outliers([row.values for row in states], self.columns[0])
+        return encoder, EncodedExamples(
+            states=states,
+            labels=usable.labels,
+            task=task,
+            training=training,
+            held_out=held_out,
+            paired=len(self.columns) == 2,
+            epochs=epochs,
+            insecure_seed=self.options.optimiser.insecure_seed,
         )
-        return self._model(encoder, CertifiedSender(objective.sender, weights.sender), task, weights.head)
 
-    def certified_by_dp_sgd(self, table: reading.Table, epsilon: float) -> Model:
+    def certified(self, usable: Examples) -> Model:
+        task, noise = usable.task, self.options.noise
+        assert task
+        mechanism, choice = noise.calibrate(task), None
+        random = np.random.default_rng(self.options.optimiser.insecure_seed)
+        count = certified_training.held_out_count(task, len(usable.items))
+        encoder, encoded = self.encoded(usable, *usable.split(count, random))
+        if noise.left_to_us and isinstance(response := mechanism.limits, Response):
+            trained, choice = choosing.best_for_classes(encoded, response.epsilon, response.classes)
+        else:
+            trained = encoded.train(mechanism)
+        return self._model(encoder, trained.sender, trained.receiver, choice)
+
+    def task_agnostic(self, usable: Examples) -> Model:
+        mechanism = self.options.noise.calibrate(None, width=self.encoder.width)
+        states = input_columns.states(self.encoder, usable.items, self.layers)
+        return self._model(self.encoder, certified_training.projecting_sender(mechanism, states), None)
+
+    def certified_by_dp_sgd(self, epsilon: float) -> Model:
         """A certified model whose weights are private too, so its task must not come from the rows."""
-        task, optimiser = self.options.declared_task, self.options.optimiser
-        objective = self._certified_objective(task, averaged=True)
+        task, optimiser, width = self.options.declared_task, self.options.optimiser, self.encoder.width
+        mechanism = self.options.noise.calibrate(task, width=width)
+        objective = CertifiedObjective.of(
+            mechanism, task or width, paired=len(self.columns) == 2, averaged=True
+        )
         plan = dp_sgd.plan(
-            len(table.rows),
+            len(self.table),
             epsilon=epsilon,
             delta=self.options.dp_sgd.delta,
             epochs=optimiser.epochs,
             seed=optimiser.insecure_seed,
         )
-        rows = dp_sgd_examples.read(table, self.encoder, self.columns, self.layers, self.label_column, task)
-        weights = dp_sgd.fit(objective, rows, plan)
+        rows = dp_sgd_examples.read(
+            self.table, self.encoder, self.columns, self.layers, self.label_column, task
+        )
+        weights, confusions = dp_sgd.fit(objective, rows, plan)
         sender = CertifiedSender(objective.sender, weights.sender, dp_sgd.record(plan))
-        return self._model(self.encoder, sender, task, weights.head)
+        if task is None or not isinstance(mechanism.limits, Response):
+            return self._model(self.encoder, sender, _receiver(sender, task, weights.head) if task else None)
+        sizes = [confusion.counts.sum(axis=0) for confusion in confusions]
+        receiver = certified_training.response_receiver(mechanism.limits, task, confusions, sizes)
+        choice = _CHOSEN_WITHOUT_DATA if self.options.noise.left_to_us else None
+        return self._model(self.encoder, sender, receiver, choice)
 
     def published(self, usable: Examples, paper: PublishedOptions) -> Model:
         task, encoder = usable.task, self.encoder
         assert task
+        assert isinstance(encoder, Encoder)
         network = paper_networks.network(
             paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads
         )
@@ -119,18 +192,13 @@ class _Trainer:
             delta=self.options.noise.delta,
             non_finite_steps=tuned.non_finite_steps,
         )
-        return self._model(tuned.encoder, sender, task, {"params": tuned.params["receiver"]})
-
-    def _certified_objective(self, task: Task | None, *, averaged: bool) -> CertifiedObjective:
-        """Without a task, the head learns to reconstruct each row's mean state."""
-        outputs, loss = (task.outputs, task.loss) if task else (self.encoder.width, squared_error)
-        mechanism = self.options.noise.calibrate(outputs=outputs)
-        network = PoolingNetwork(mechanism, paired=len(self.columns) == 2, averaged=averaged)
-        return CertifiedObjective(network, Head(outputs), loss)
+        receiver = _receiver(sender, task, {"params": tuned.params["receiver"]})
+        return self._model(tuned.encoder, sender, receiver)
 
     def _tune(self, usable: Examples, objective: Objective, default_epochs: int) -> fine_tuning.Tuned:
         optimiser, frozen = self.options.optimiser, self.options.frozen
         assert usable.task
+        assert isinstance(self.encoder, Encoder)
         return fine_tuning.tune(
             objective,
             self.encoder,
@@ -143,14 +211,13 @@ class _Trainer:
             insecure_seed=optimiser.insecure_seed,
         )
 
-    def _model(self, encoder: Encoder, sender: Sender, task: Task | None, head: Any) -> Model:
-        # The id is random even in a seeded run: the same seed with other data gives another model.
-        model_id, receiver = secrets.token_hex(16), None
-        if task:
-            receiver = Receiver(model_id=model_id, _task=task, _row_shape=sender.row_shape, _variables=head)
+    def _model(
+        self, encoder: AnyEncoder, sender: Sender, receiver: Receiver | None, choice: str | None = None
+    ) -> Model:
         return Model(
-            model_id=model_id,
+            model_id=receiver.model_id if receiver else new_model_id(),
             label_column=self.label_column,
+            choice=choice,
             _columns=self.columns,
             _receiver=receiver,
             _encoder=encoder,
@@ -158,3 +225,18 @@ class _Trainer:
             _sender=sender,
             _seeded=self.options.optimiser.insecure_seed is not None,
         )
+
+
+def _refuse_outliers(vectors: Sequence[np.ndarray], column: str) -> None:
+    """All vectors are standardised by one deviation, so a huge one would shrink the others to nothing."""
+    peaks = np.array([np.abs(vector).max() for vector in vectors], np.float64)
+    usual = np.median(peaks[peaks > 0]) if peaks.any() else 0.0
+    if (huge := peaks > _OUTLIER * usual).any():
+        raise ValueError(
+            f"{huge.sum()} of the vectors in column {column!r} reach as far as {peaks.max():.3g}, where most "
+            f"reach about {usual:.3g}; mend or remove them, or scale each vector to unit length"
+        )
+
+
+def _receiver(sender: Sender, task: _tasks.Task, head: object) -> Receiver:
+    return Receiver(model_id=new_model_id(), _task=task, _row_shape=sender.row_shape, _variables=head)

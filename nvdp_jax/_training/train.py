@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from _dp_io.tables import reading
+from nvdp_jax._columns import bare_data
 from nvdp_jax._model.model import Model
 from nvdp_jax._training import pipeline
 from nvdp_jax._training.options import TrainingOptions
@@ -11,15 +11,17 @@ from nvdp_jax.encoders._encoder import Encoder
 
 
 def train(
-    data: reading.Data,
+    data: bare_data.Data,
     *,
-    encoder: str | Path | Encoder,
+    encoder: str | Path | Encoder | None = None,
+    labels: bare_data.Labels = None,
     release_epsilon: float | None = None,
     delta: float = 1e-5,
-    mechanism: str = "cap",
+    mechanism: str | None = None,
     text_columns: Sequence[str] | None = None,
     audio_column: str | None = None,
-    label_column: str | None = None,
+    vector_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     quoting: str | None = None,
     task: str | None = None,
     task_agnostic: bool = False,
@@ -49,19 +51,25 @@ def train(
     label are left out, with a warning.
 
     Args:
-        data: The path of a CSV, TSV or JSON Lines file; `tfds:NAME:SPLIT`; or rows such as
-            `[{"text": "fine", "label": 1}]`.
-        encoder: The folder or Hugging Face id of a BERT, RoBERTa or Wav2Vec2 checkpoint.
+        data: A table's path; `tfds:NAME:SPLIT`; a DataFrame or an Arrow table; rows such as
+            `[{"text": "fine", "label": 1}]`; or, with `labels`, a list of texts or an array of vectors.
+        encoder: The folder or Hugging Face id of a text encoder or a Wav2Vec2 checkpoint. Without one, the
+            rows are vectors.
+        labels: For a list of texts or an array: each row's label, or a mapping from several tasks' names to
+            their labels.
         release_epsilon: What one release of one row may cost.
-        delta: For every mechanism but the cap, whose delta is 0.
-        mechanism: "cap", "gaussian" or "nvib"; or, with no certificate, "paper" or "vib".
+        delta: For every mechanism but the cap and randomised response, whose delta is 0.
+        mechanism: "response", "cap", "gaussian" or "nvib"; or, with no certificate, "paper" or "vib". By
+            default the cap; but for classes, unless `dim` or `slots` is given, the better of it and
+            "response". `Model.choice` says which.
         text_columns: One column, or two for pairs. By default "sentence", "text" or a GLUE pair.
         audio_column: The column of clips' paths. By default "audio", "path" or "file".
-        label_column: By default "label" or one of GLUE's.
+        vector_column: The column of vectors. By default "embedding", "embeddings" or "vector".
+        label_column: By default "label" or one of GLUE's. A list of columns gives a task for each.
         quoting: How a CSV or TSV file quotes its cells: "standard", "backslash" or "none". By default it is
             standard, except in a TSV file whose header has no quotes.
         task: "classification" or "regression". By default, labels that are fractions mean regression.
-        task_agnostic: Reads no labels, and keeps what it can of each row's mean state.
+        task_agnostic: Reads no labels, and projects each row's mean state onto its principal components.
         dim: The length of a released vector. By default it follows from epsilon and the task.
         slots: The vectors released for a row. By default 1, or 2 for "nvib".
         max_tokens: Where a row is cut; for audio, in frames. By default the checkpoint's own length, and
@@ -80,7 +88,8 @@ def train(
             `data` is replaced. It needs the `poisson` extra, a frozen encoder, a certified mechanism, and
             one of `classes`, `score_range` and `task_agnostic`.
         train_delta: The delta of `train_epsilon`; by default 1e-6.
-        classes: With `train_epsilon`: the public labels. A row with any other adds nothing.
+        classes: With `train_epsilon`: the public labels. A row with any other adds nothing. With several
+            label columns, each is written `COLUMN=LABEL`.
         score_range: With `train_epsilon`: the public least and greatest score. Others are moved into it.
         no_privacy: Trains without noise, in place of `release_epsilon` or the clipping rules.
         insecure_seed: Makes the weights repeatable.

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -48,6 +48,7 @@ class Architecture:
     reader: Callable[[Any, ReaderOptions], Reader]
     required_settings: Mapping[str, Any]
     extra_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tunable: ClassVar[bool] = True  # whether it can be fine-tuned
 
     def read_network(self, config: Mapping[str, Any], *, name: str) -> Transformer:
         """The network that a `config.json` describes. Anything that we do not compute is refused."""
@@ -67,7 +68,7 @@ class Architecture:
         except ValueError as error:
             raise ValueError(f"cannot load the encoder in {folder}: {error}") from error
 
-    def write(self, folder: Path, network: Transformer, params: Any) -> None:
+    def write(self, folder: Path, network: Any, params: Any) -> None:
         """Writes a checkpoint. The source's `config.json` is not copied, because it can hold a path."""
         settings = {**self.required_settings, **self.extra_settings, **dataclasses.asdict(network)}
         files.write_json(folder / CONFIG, {"model_type": self.model_type, **settings})

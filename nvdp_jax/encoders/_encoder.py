@@ -13,9 +13,13 @@ import numpy as np
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from nvdp_jax.encoders._architecture import Architecture
+from nvdp_jax.encoders._graph.checkpoint import GraphArchitecture
+from nvdp_jax.encoders._graph.network import GraphNetwork
 from nvdp_jax.encoders._inputs import Inputs, Item, Reader
 from nvdp_jax.encoders._isolation import isolated_states
 from nvdp_jax.encoders._transformer import Transformer
+
+Network = Transformer | GraphNetwork
 
 _TOKENS_PER_BATCH = 512
 
@@ -64,8 +68,8 @@ def by_length(lengths: Mapping[int, int], size_for: Callable[[int], int]) -> Ite
 class Encoder:
     """A Hugging Face checkpoint with its preprocessing. For audio, a token is a frame."""
 
-    architecture: Architecture
-    network: Transformer
+    architecture: Architecture | GraphArchitecture
+    network: Network
     params: Any = dataclasses.field(repr=False)
     reader: Reader
 
@@ -140,13 +144,16 @@ class Encoder:
             )
 
     def write(self, folder: Path) -> None:
-        """Makes `folder`, for `load` or transformers to read. A lowered `max_tokens` is not stored."""
+        """Makes `folder`, for `load` to read. A lowered `max_tokens` is not stored.
+
+        transformers can read it too, unless the encoder is a graph.
+        """
         folder.mkdir()
         self.architecture.write(folder, self.network, self.params)
         self.reader.write(folder)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _states(network: Transformer, layers: tuple[int, ...], params: Any, inputs: Inputs) -> jax.Array:
+def _states(network: Network, layers: tuple[int, ...], params: Any, inputs: Inputs) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return network.states(params, inputs, layers)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from nvdp_jax.encoders._source import Source
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Item:
@@ -46,7 +48,7 @@ class Reader(Protocol):
 class ReaderOptions(NamedTuple):
     """The arguments of `load`, and the checkpoint's `config.json`."""
 
-    checkpoint: str | Path
+    source: Source
     config: dict[str, Any]
     max_tokens: int | None
     default_at_most: int | None

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from _dp_io import checkpoints, checks, files, hub
+from _dp_io import checks
 from _dp_io.checkpoints import CONFIG
+from nvdp_jax.encoders import _source
 from nvdp_jax.encoders._architecture import Architecture
 from nvdp_jax.encoders._encoder import Encoder
+from nvdp_jax.encoders._graph.checkpoint import GRAPH, GraphArchitecture
 from nvdp_jax.encoders._inputs import ReaderOptions
 from nvdp_jax.encoders._registry import ARCHITECTURES
 
@@ -29,21 +31,34 @@ def load(
     """
     if max_tokens is not None:
         max_tokens = checks.integer("max_tokens", max_tokens)
-    architecture, config = identify(id_or_dir)
-    network = architecture.read_network(config, name=str(id_or_dir))
-    options = ReaderOptions(id_or_dir, config, max_tokens, default_at_most, trained)
-    reader = architecture.reader(network, options)
-    # The weights come last, so that a refusal does not wait for their download.
-    params = architecture.read_params(hub.locate(id_or_dir, checkpoints.WEIGHT_FILES), network)
-    return Encoder(architecture=architecture, network=network, params=params, reader=reader)
+    source = _source.find(id_or_dir)
+    architecture, config = _identify(source)
+    options = ReaderOptions(source, config, max_tokens, default_at_most, trained)
+    if isinstance(architecture, Architecture):
+        network = architecture.read_network(config, name=str(id_or_dir))
+        reader = architecture.reader(network, options)
+        # The weights come last, so that a refusal does not wait for their download.
+        if architecture.audio or trained or not source.only_onnx():
+            params = architecture.read_params(source.weights(), network)
+            return Encoder(architecture=architecture, network=network, params=params, reader=reader)
+    graph, params, tokenizer = GRAPH.read(options)
+    return Encoder(architecture=GRAPH, network=graph, params=params, reader=tokenizer)
 
 
-def identify(id_or_dir: str | Path) -> tuple[Architecture, dict[str, Any]]:
-    """A checkpoint's architecture and its `config.json`. It downloads nothing else."""
-    config = files.read_json(hub.locate(id_or_dir, [CONFIG]) / CONFIG)
-    kind = config.get("model_type")
+def identify(id_or_dir: str | Path) -> tuple[Architecture | GraphArchitecture, dict[str, Any]]:
+    """A checkpoint's architecture and its `config.json`. It downloads no weights.
+
+    So a BERT or RoBERTa that has only an ONNX file is found to be a graph by `load` alone.
+    """
+    return _identify(_source.find(id_or_dir))
+
+
+def _identify(source: _source.Source) -> tuple[Architecture | GraphArchitecture, dict[str, Any]]:
+    config = source.config()
+    if not isinstance(kind := config.get("model_type"), str):
+        raise ValueError(f"the {CONFIG} of encoder '{source.id_or_dir}' names no model type")
     for architecture in ARCHITECTURES:
         if architecture.model_type == kind:
             return architecture, config
-    supported = ", ".join(repr(architecture.model_type) for architecture in ARCHITECTURES)
-    raise ValueError(f"encoder '{id_or_dir}' has model type {kind!r}; only {supported} are supported")
+    GRAPH.check(source, config)
+    return GRAPH, config

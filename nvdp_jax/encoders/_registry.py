@@ -1,4 +1,4 @@
-"""The encoders that can be loaded.
+"""The encoders that are written by hand, and can be fine-tuned. Other text encoders run through `_graph/`.
 
 To add one, put two files in `_text/` or `_speech/`: NAME.py with a subclass of `Transformer`, and
 NAME_checkpoint.py with its `Architecture`. Then list that here.

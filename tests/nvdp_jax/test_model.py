@@ -67,7 +67,7 @@ def test_version_1_files_for_scores_and_for_the_papers_model_keep_their_meaning(
         Model.load(DATA / "model_v1_scores"),
         Release.load(DATA / "release_v1_scores.safetensors"),
     )
-    assert (release.privacy.epsilon, release.labels.tolist(), release._label_noise.answers) == (
+    assert (release.privacy.epsilon, release.labels.tolist(), release._label_noise.columns[0].answers) == (
         36,
         [0, 2, 4, 6],
         7,
@@ -92,7 +92,8 @@ def test_saving_a_version_1_model_again_keeps_every_setting(name, tmp_path):
     for file in ("nvdp.json", "receiver/receiver.json"):
         before, after = (json.loads((folder / file).read_bytes()) for folder in (source, tmp_path / "m"))
         assert {key: after[key] for key in before} == before
-        assert after.keys() - before.keys() <= {"audio_column", "max_tokens", "paired", "averaged"}
+        added = {"audio_column", "vector_column", "vector_width", "max_tokens", "paired", "averaged"}
+    assert after.keys() - before.keys() <= added
 
 
 def test_a_receiver_states_its_labels_or_its_score_range():
@@ -220,7 +221,7 @@ def test_evaluation_scores_real_releases(folder, capsys):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("nvdp.json", {"format_version": 2}, "nvdp.json has format version 2"),
+        ("nvdp.json", {"format_version": 3}, "nvdp.json has format version 3"),
         ("nvdp.json", {"mechanism": {"name": "cap", "slots": 1, "dim": 3}}, "damaged: it lacks 'epsilon'"),
         ("nvdp.json", {"mechanism": {"name": "new", "slots": 1, "dim": 3}}, "unknown mechanism 'new'"),
         ("nvdp.json", {"mechanism": {"name": "none", "slots": 1, "dim": 4}}, "sender.safetensors is damaged"),
@@ -232,7 +233,7 @@ def test_evaluation_scores_real_releases(folder, capsys):
         ("nvdp.json", {"paired": "no"}, "nvdp.json is damaged: .*paired"),
         ("nvdp.json", {"mechanism": {"name": "vib"}}, "nvdp.json is damaged: it lacks 'outputs'"),
         ("nvdp.json", {"encoder_layers": [3]}, "no layer 3"),
-        ("receiver/receiver.json", {"format_version": 2}, "receiver.json has format version 2"),
+        ("receiver/receiver.json", {"format_version": 3}, "receiver.json has format version 3"),
         ("receiver/receiver.json", {"model_id": "other"}, "model id is not that of"),
         ("receiver/receiver.json", {"task": "ranking"}, r"Invalid value 'ranking' - at `\$.task`"),
         ("receiver/receiver.json", {"dim": True}, "receiver.json is damaged: .*dim"),
@@ -250,7 +251,7 @@ def test_a_damaged_or_newer_model_is_refused_by_name(folder, name, change, messa
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [
-        ({}, {"format_version": "2"}, "release has format version 2"),
+        ({}, {"format_version": "3"}, "release has format version 3"),
         ({}, {"privacy": "{"}, "release is damaged"),
         ({}, {"privacy": '{"format_version": 2}'}, "record of .*release has format version 2"),
         ({}, {"privacy": "[]"}, "release is damaged: .*privacy"),
@@ -291,4 +292,4 @@ def test_pooling_is_a_softmax_over_each_rows_own_tokens():
 
 @pytest.mark.parametrize(("counts", "weighted"), [((6, 4), [5, 5]), ((7, 3), [7, 3])])
 def test_only_a_slight_imbalance_is_evened_out(counts, weighted):
-    assert _tasks.class_weights(np.repeat([0, 1], counts)) * counts == pytest.approx(weighted)
+    assert _tasks.class_weights(np.array(counts)) * counts == pytest.approx(weighted)

@@ -85,7 +85,8 @@ def test_training_says_what_is_unprotected_and_stores_no_trace_of_its_inputs(run
     assert "2 of 37 rows have no usable text or no label" in outcome.err
     assert "Training" in outcome.err
     record = json.loads(Path("a/privacy.json").read_bytes())
-    assert outcome.json == {"out": "a", "records": 37, "privacy": record}
+    assert outcome.json == {"out": "a", "records": 37, "privacy": record, "choice": outcome.json["choice"]}
+    assert "too few rows to compare" in outcome.json["choice"]
     assert (record["private"], record["epsilon"], record["delta"]) == (True, 20, 0)
     assert "weights" in record["not_covered"][0]
     assert "rows used in training" in record["not_covered"][1]
@@ -158,7 +159,7 @@ def test_certified_and_empirical_figures_are_printed_apart(run_command):
         ([*TRAIN, "--release-epsilon", "1e6"], "epsilon"),
         ([*PRIVATE, "--mechanism", "gaussian", "--delta", "0"], "delta must lie strictly between"),
         ([*PRIVATE, "--delta", "2"], "delta must lie strictly between"),
-        ([*PRIVATE, "--mechanism", "laplace"], "one of cap, gaussian, nvib"),
+        ([*PRIVATE, "--mechanism", "laplace"], "one of response, cap, gaussian, nvib"),
         ([*PAPER, "--no-clipping", "--release-epsilon", "8"], "--release-epsilon does not go with"),
         (PAPER, "needs --mean-norm, or --skip-rule mean, or --no-clipping"),
         ([*PAPER, "--mean-norm", "3"], "needs --alpha-max"),

@@ -24,6 +24,7 @@ TESTS = Path(__file__).parents[1]
 PROGRAMS = {"dp-account": "accounting", "dp-tta": "tta_jax", "nvdp": "nvdp_jax"}
 PACKAGES = ("accounting", "dp_jax", "nvdp_jax", "tta_jax")
 OPAQUE = {"AdapterState", "Method"}  # returned only to be passed back
+LOADED = {"Classifier", "TorchClassifier"}  # their constructors take internal types, so no program calls them
 COMMANDS = """
     dp-account epsilon --noise-multiplier 2 --delta 1e-6
     dp-account noise --epsilon 2 --delta 1e-6
@@ -90,7 +91,9 @@ def python_interface():
     for package in PACKAGES:
         exported = importlib.import_module(package).__all__
         for name, value in reachable(package).items():
-            found[f"{package}.{name}"] = parameters(value) if name in exported else None
+            found[f"{package}.{name}"] = (
+                parameters(value) if name in exported and name not in LOADED else None
+            )
             if inspect.isclass(value) and name not in OPAQUE:
                 fields = (
                     [field.name for field in dataclasses.fields(value)]

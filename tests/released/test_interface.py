@@ -44,7 +44,11 @@ def test_names_and_signatures(release):
 def test_flags(release):
     today = interface.flags()
     for command, before in pinned(release, "flags").items():
-        assert {*before} <= {*today[command]}, command
+        for flag in before:  # it may become optional, or repeatable
+            assert any(now.startswith(flag.removesuffix(", required")) for now in today[command]), (
+                command,
+                flag,
+            )
         assert {flag for flag in today[command] if flag.endswith("required")} <= {*before}, command
 
 

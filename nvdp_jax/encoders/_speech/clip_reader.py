@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from _dp_io import files, hub, messages
+from _dp_io import files, messages
 from nvdp_jax.encoders._inputs import Inputs, Item, ReaderOptions
 from nvdp_jax.encoders._speech import audio_files
 from nvdp_jax.encoders._speech.wav2vec2 import Wav2Vec2
@@ -30,7 +30,7 @@ class ClipReader:
     """The `Reader` for speech."""
 
     def __init__(self, network: Wav2Vec2, options: ReaderOptions) -> None:
-        folder = hub.locate(options.checkpoint, (_PREPROCESSOR, _PROCESSOR))
+        folder = options.source.locate((_PREPROCESSOR, _PROCESSOR))
         audio_files.require_extra()
         self.max_tokens = min(options.max_tokens or options.default_at_most or _MOST_FRAMES, _MOST_FRAMES)
         stored = _read_settings(folder)

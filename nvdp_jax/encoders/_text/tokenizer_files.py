@@ -17,6 +17,7 @@ _WORD_PIECES, _BPE_VOCABULARY, _MERGES = "vocab.txt", "vocab.json", "merges.txt"
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "sentence_roberta_config.json")
 _OLD_VOCABULARIES = (_WORD_PIECES, _BPE_VOCABULARY, _MERGES)
 FILES = (_TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _ADDED_TOKENS, *_OLD_VOCABULARIES, *_SENTENCE_SETTINGS)
+VOCABULARIES = (_TOKENIZER, _WORD_PIECES, _BPE_VOCABULARY)  # a tokenizer has one of these
 _GENERIC = "PreTrainedTokenizer"  # the class that uses tokenizer.json as it stands
 _GENERIC_NAMES = (_GENERIC, "TokenizersBackend")
 
@@ -44,22 +45,27 @@ def read_saved(folder: Path) -> TokenizerFiles:
     )
 
 
-def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
-    """The tokenizer that transformers builds for a checkpoint whose `config.json` is `config`."""
-    settings = _read_optional(folder / _SETTINGS)
-    sentence = next(filter(None, (_read_optional(folder / name) for name in _SENTENCE_SETTINGS)), {})
+def read_checkpoint(folder: Path, config: Json, built: Json | None = None) -> TokenizerFiles:
+    """The tokenizer that transformers builds for a checkpoint whose `config.json` is `config`.
+
+    `built` is the pipeline that transformers itself made, if it was asked. Otherwise it is rebuilt here.
+    """
+    settings, sentence = _read_optional(folder / _SETTINGS), _read_sentence_settings(folder)
     if "added_tokens_decoder" not in settings:  # as saved before transformers 4.34, and again since 5
         settings |= _read_optional(folder / _SPECIAL_TOKENS)
-    earlier_tokens, stored = _read_optional(folder / _ADDED_TOKENS), _read_pipeline(folder)
+    earlier_tokens, stored = _read_optional(folder / _ADDED_TOKENS), built or _read_pipeline(folder)
     with formats.parsing(f"the tokenizer of {folder}"):
         if sentence.get("max_seq_length") is not None:
             settings["model_max_length"] = sentence["max_seq_length"]
-        settings |= sentence.get("tokenizer_args") or sentence.get("processor_kwargs") or {}
+        settings |= _tokenizer_arguments(sentence)
         if dict(stored.get("truncation") or {}).get("direction") == "Left":
             settings.setdefault("truncation_side", "left")
         name = settings.get("tokenizer_class") or config.get("tokenizer_class")
         name = str(name or f"{config['model_type'].title()}Tokenizer").removesuffix("Fast")
-        pipeline = _build(folder, name, stored, settings, earlier_tokens, config["vocab_size"])
+        if built:
+            pipeline = _fitted(built, settings, config["vocab_size"])
+        else:
+            pipeline = _build(folder, name, stored, settings, earlier_tokens, config["vocab_size"])
         if sentence.get("do_lower_case"):
             steps = [{"type": "Lowercase"}, *filter(None, [pipeline.get("normalizer")])]
             pipeline["normalizer"] = {"type": "Sequence", "normalizers": steps}
@@ -68,6 +74,29 @@ def read_checkpoint(folder: Path, config: Json) -> TokenizerFiles:
         length = settings.get("model_max_length", settings.get("max_len"))
         length = None if length is None else int(checks.positive("its length", length))
         return TokenizerFiles(pipeline=pipeline, settings=_portable(settings), usual_length=length)
+
+
+def sentence_arguments(folder: Path) -> Json:
+    """The switches and tokens that sentence-transformers passes to a tokenizer. None of them names a file."""
+    with formats.parsing(f"the tokenizer of {folder}"):
+        arguments = _portable(_tokenizer_arguments(_read_sentence_settings(folder)))
+    return {key: value for key, value in arguments.items() if not isinstance(value, dict)}
+
+
+def _read_sentence_settings(folder: Path) -> Json:
+    return next(filter(None, (_read_optional(folder / name) for name in _SENTENCE_SETTINGS)), {})
+
+
+def _tokenizer_arguments(sentence: Json) -> Json:
+    return dict(sentence.get("tokenizer_args") or sentence.get("processor_kwargs") or {})
+
+
+def _fitted(built: Json, settings: Json, vocab_size: int) -> Json:
+    """A pipeline of transformers' own, without the added tokens that the encoder has no embedding for."""
+    added = [token for token in built["added_tokens"] if token["id"] < vocab_size]
+    if settings.get("split_special_tokens"):  # transformers keeps this switch outside the pipeline
+        added = _without_special(added, len(_vocabulary(built["model"])))
+    return built | {"added_tokens": added}
 
 
 def _build(folder: Path, name: str, stored: Json, settings: Json, earlier: Json, vocab_size: int) -> Json:

@@ -5,12 +5,11 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
-from _dp_io import hub
 from nvdp_jax.encoders._inputs import Inputs, Item, ReaderOptions
 from nvdp_jax.encoders._text import tokenizer_files
 from nvdp_jax.encoders._text.bert import Bert
@@ -25,15 +24,25 @@ class Tokens(Item):
     second_from: int  # the index at which a pair's second text starts; for a single text, its length
 
 
-class Tokenizer:
-    """The `Reader` for text."""
+class Vocabulary(NamedTuple):
+    """The limits on a network's inputs. `Bert` has the same three."""
 
-    def __init__(self, network: Bert, options: ReaderOptions) -> None:
-        folder = hub.locate(options.checkpoint, tokenizer_files.FILES)
+    vocab_size: int
+    type_vocab_size: int
+    max_tokens: int
+
+
+class Tokenizer:
+    """The `Reader` for text. `built` is the finished tokenizer.json, where transformers has made it."""
+
+    def __init__(
+        self, network: Bert | Vocabulary, options: ReaderOptions, built: dict[str, Any] | None = None
+    ) -> None:
+        folder = options.source.locate(tokenizer_files.FILES)
         if options.trained:
             source = tokenizer_files.read_saved(folder)
         else:
-            source = tokenizer_files.read_checkpoint(folder, options.config)
+            source = tokenizer_files.read_checkpoint(folder, options.config, built)
         default = min(filter(None, (source.usual_length, options.default_at_most)), default=None)
         self.max_tokens = limit = min(options.max_tokens or default or network.max_tokens, network.max_tokens)
         self._source, self._last_type = source, network.type_vocab_size - 1

@@ -182,7 +182,7 @@ def test_a_clip_is_known_by_its_path_and_a_renamed_one_stops_the_release():
         options = LedgerOptions(ledger="ledger", budget=2, skip_spent=True, **terms)
         owners = IdOptions(options, id_column=None, group_by=None, max_rows=None)
         admission = owners.admit(
-            reading.read("clips/list.csv"), ["audio"], audio=True, cost=Cost(0, 1), delta=0
+            reading.read("clips/list.csv"), ["audio"], kind="clip", cost=Cost(0, 1), delta=0
         )
         admission.claim.charge()
         return admission.admitted

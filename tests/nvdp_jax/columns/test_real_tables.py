@@ -8,6 +8,7 @@ import pytest
 from _dp_io import checkpoints
 from nvdp_jax._cli import main
 from nvdp_jax._columns import training_table
+from nvdp_jax._columns.input_columns import Named
 from nvdp_jax._training import receiver_head
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -76,14 +77,14 @@ def test_every_command_asks_for_the_quoting_of_an_ambiguous_file_and_takes_it(ru
     [
         ("bert", "File", "text,n", {}),
         ("wav2vec2", "Text", "path,n", {}),
-        ("bert", "Text", "body,n", {"text_columns": ["body"]}),
+        ("bert", "Text", "body,n", {"named": Named(["body"])}),
         ("bert", "Text", "body,label", {"task_agnostic": False}),
     ],
 )
 def test_training_finds_the_header_by_the_columns_that_it_uses(encoder, title, header, options):
     Path("a.csv").write_text(f"{title}\n{header}\na,1\n")
-    unset = dict.fromkeys(["quoting", "text_columns", "audio_column", "label_column"])
-    table = training_table.read("a.csv", encoder, **unset | {"task_agnostic": True} | options)
+    usual = {"named": Named(), "label_column": None, "task_agnostic": True}
+    table = training_table.read("a.csv", encoder, **usual | options)
     assert table.rows == [dict(zip(header.split(","), ["a", "1"], strict=True))]
 
 

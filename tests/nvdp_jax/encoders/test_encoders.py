@@ -262,7 +262,7 @@ def test_quantised_weights_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("bert/config.json", {"model_type": "distilbert"}, "model type 'distilbert'"),
+        ("bert/config.json", {"model_type": None}, "names no model type"),
         ("bert/config.json", {"hidden_act": "relu"}, "hidden_act 'relu'"),
         ("bert/config.json", {"position_embedding_type": "relative_key"}, "'relative_key'"),
         ("bert/config.json", {"is_decoder": True}, "is_decoder"),

@@ -13,7 +13,7 @@ import nvdp_jax
 from _dp_io import checkpoints
 from nvdp_jax import Model, Release
 from nvdp_jax._cli import main
-from nvdp_jax._privacy.randomised_response import LabelNoise
+from nvdp_jax._privacy.label_noise import LabelNoise
 from nvdp_jax._tasks import Classes, Scores
 
 pytestmark = pytest.mark.usefixtures("_workplace")

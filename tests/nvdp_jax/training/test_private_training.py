@@ -14,8 +14,8 @@ import dp_jax
 import nvdp_jax
 from _dp_io.tables import reading
 from nvdp_jax._cli import main
+from nvdp_jax._columns.declared_tasks import declared_task
 from nvdp_jax._training import dp_sgd, dp_sgd_examples
-from nvdp_jax._training.options import declared_task
 from nvdp_jax.encoders._load import load
 
 pytestmark = pytest.mark.usefixtures("_workplace")
@@ -150,7 +150,7 @@ def test_the_centre_is_estimated_inside_the_plan_and_shrinks_under_noise(monkeyp
         rows = dp_sgd_examples.PrivateExamples(
             np.full((4000, 1, 100), 7, np.float32), None, np.ones(4000, bool)
         )
-        found = dp_sgd._centre(plan, plan.batches(rows), 4, 100, dp_sgd.LocalDevices())
+        found = dp_sgd._centre(plan, plan.batches(rows), 4, 100)
         assert plan.steps_drawn == 4
         return found
 

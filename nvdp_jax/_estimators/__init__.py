@@ -1,0 +1,1 @@
+"""Estimates in closed form, in NumPy: projections, linear heads and class shares."""

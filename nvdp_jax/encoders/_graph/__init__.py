@@ -1,0 +1,1 @@
+"""Any other text encoder, as a frozen ONNX graph."""

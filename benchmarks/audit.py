@@ -11,9 +11,12 @@ import numpy as np
 import optax
 import typer
 
+import accounting
 import dp_jax
 import tta_jax
 from _dp_io import cli
+from tta_jax._default import factory
+from tta_jax._restarts import snapshots
 
 from harness import tables
 
@@ -118,6 +121,44 @@ def of_tent(epsilon: float | None, trials: int) -> dp_jax.Audit:
     )
 
 
+def of_restart(epsilon: float, trials: int, *, keeps_key: bool = False) -> dp_jax.Audit:
+    """A service that is closed after every batch, from all the models that it serves.
+
+    `keeps_key` plants a fault: each start draws the noise of the one before again.
+    """
+    source = {"norm": {"bias": jnp.zeros(1)}}
+    adapter = factory.build(
+        lambda params, x: x + params["norm"]["bias"],
+        noise_multiplier=accounting.noise_multiplier(epsilon, delta=DELTA),
+        records=3000,
+        classes=50,  # for bounded Tent, whose whole clip norm the canary can use
+        balanced=False,
+        multi_label=False,
+        trainable=None,
+        microbatch_size=None,
+        insecure_seed=None,
+        live=True,
+    )
+
+    def step(_: Any, states: Any, batch: jax.Array, mask: jax.Array) -> tuple[Any, Any]:
+        state, fresh = states
+        closed = adapter._finish(source, adapter.step(source, state, batch, mask)[0])
+        restarted = snapshots.restored(state if keeps_key else fresh, snapshots.of(closed))
+        return adapter.merge(source, closed)["norm"], (restarted, fresh)
+
+    # The gradients of 1.5 and of -1.5 are clipped, and opposite.
+    stream = np.full((2, ROWS, 1), 1.5, np.float32)
+    return dp_jax.audit_record(
+        lambda _: (adapter.init(source), adapter.init(source)),
+        step,
+        source["norm"],
+        stream,
+        -stream[0, 0],
+        delta=DELTA,
+        trials=trials,
+    )
+
+
 @app.command()
 def main(trials: Annotated[int, typer.Option(min=400)] = 1_000_000) -> None:
     found: dict[str, tuple[float | None, dp_jax.Audit]] = {
@@ -129,6 +170,8 @@ def main(trials: Annotated[int, typer.Option(min=400)] = 1_000_000) -> None:
         **{f"fault: {fault}": (1, of_training(1, trials, fault)) for fault in FAULTS},
         "plain Tent": (None, of_tent(None, trials)),
         "private Tent": (1, of_tent(1, trials)),
+        "a service across a restart": (4, of_restart(4, trials)),
+        "fault: a restart that keeps its key": (4, of_restart(4, trials, keeps_key=True)),
     }
     table: dict[str, dict[str, tables.Cell | str]] = {
         name: {"claimed": str(claim or "none"), "proved": f"{audit.epsilon:.2f}", "canary": audit.canary}

@@ -113,7 +113,11 @@ def attacked(
 def owners(published: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The options of `train` for each thing shared."""
     variants = {name: published[name] | {"freeze": True, "epochs": 3} for name in ("unclipped", "clipped")}
-    certified = {f"cap, eps {epsilon:g}": {"release_epsilon": epsilon} for epsilon in (8.0, 1.0)}
+    certified = {
+        f"{name}, eps {epsilon:g}": {"mechanism": name, "release_epsilon": epsilon}
+        for name in ("cap", "response")
+        for epsilon in (8.0, 1.0)
+    }
     return (
         {CLEAN: {"no_privacy": True}}
         | {f"paper, {name}": options for name, options in variants.items()}
@@ -159,6 +163,8 @@ def words(
         glue.load(source, "SST-2", limit=limit),
         owners(nvdp_runs.published_variants(*glue.TASKS["SST-2"].clipping)),
     )
+    for epsilon in (8.0, 1.0):
+        options[f"task-agnostic cap, eps {epsilon:g}"] = {"task_agnostic": True, "release_epsilon": epsilon}
     own, known = split.training[: len(split.training) // 2], split.training[len(split.training) // 2 :]
     counts = collections.Counter(word for row in known for word in dict.fromkeys(row["sentence"].split()))
     vocabulary = [word for word, _ in counts.most_common(_COMMON_WORDS + _VOCABULARY)][_COMMON_WORDS:]
@@ -185,10 +191,11 @@ def words(
 
     def run(name: str) -> dict[str, list[float]]:
         model = nvdp_jax.train(own, encoder=load(), **options[name])
+        head = nvdp_jax.fit(model.release(own), own) if model.label_column is None else None
         guesses = attacked(model, known, learned, split.scored, name == CLEAN, steps=1000)
         # That share is the area under a test's ROC curve, which a certificate bounds as it does accuracy.
         return {
-            "sentiment": [100 * model.evaluate(split.scored, draws=5).receiver_score],
+            "sentiment": [100 * model.evaluate(split.scored, receiver=head, draws=5).receiver_score],
             f"words in {_GUESSES} guesses": [*map(recall, guesses)],
             "which of two has a word": [*map(which_of_two, guesses)],
         } | odds(model, 2)

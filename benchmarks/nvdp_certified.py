@@ -13,9 +13,10 @@ import typer
 import nvdp_jax
 from _dp_io import cli
 from _dp_io.tables import reading
+from dp_jax._shared import HostRandom
 from nvdp_jax._columns import input_columns, label_columns
-from nvdp_jax._privacy.randomised_response import LabelNoise
-from nvdp_jax._tasks import Classes
+from nvdp_jax._privacy.label_noise import ColumnNoise
+from nvdp_jax._tasks import Classes, Several
 from nvdp_jax.encoders._encoder import Encoder
 
 from harness import choices, nvdp_runs, result_cache, tables
@@ -23,7 +24,7 @@ from sources import glue
 
 EPSILONS = (1.0, 2.0, 4.0, 8.0, 16.0)
 RAW, RESPONSE = "noise on the raw embedding", "randomised response on a local prediction"
-METHODS = ("cap", "gaussian", "nvib", RAW, RESPONSE)
+METHODS = ("default", "cap", "gaussian", "nvib", RAW, RESPONSE)
 
 app = cli.new_app(__doc__)
 
@@ -60,15 +61,17 @@ class Study:
     def private(self, method: str, epsilon: float) -> tables.Summary:
         if method in (RAW, RESPONSE):
             return tables.summary((self.raw if method == RAW else self.response)(epsilon))
-        settings = {"mechanism": method, "release_epsilon": epsilon, **self.tuning}
+        mechanism = None if method == "default" else method
+        settings = {"mechanism": mechanism, "release_epsilon": epsilon, **self.tuning}
         model = nvdp_jax.train(self.split.training, encoder=self.load(), **settings)
         return nvdp_runs.percent(nvdp_runs.evaluation(model, self.split.scored))
 
     def response(self, epsilon: float) -> list[float]:
         receiver = self.noiseless.receiver
-        predicted = receiver.predict(self.noiseless.release(self.split.scored, no_privacy=True))
-        noise = LabelNoise(receiver._task, epsilon)
-        answers = (noise.draw(predicted, insecure_seed=None) for _ in range(nvdp_runs.DRAWS))
+        assert not isinstance(receiver._task, Several)
+        predicted: Any = self.noiseless.classify(self.split.scored)
+        noise = ColumnNoise(receiver._task, epsilon)
+        answers = (noise.draw(HostRandom(), predicted) for _ in range(nvdp_runs.DRAWS))
         if isinstance(noise.task, Classes):
             return [self.score(np.eye(noise.answers)[told]) for told in answers]
         centres = np.linspace(noise.task.low, noise.task.high, 2 * noise.answers + 1)[1::2]

@@ -36,7 +36,9 @@ def main(
     load = functools.cache(lambda: nvdp_runs.encoder(encoder, out))
 
     def run(split: glue.Split, options: dict[str, Any]) -> dict[str, Any]:
-        model = nvdp_jax.train(split.training, encoder=load(), release_epsilon=8.0, **options)
+        model = nvdp_jax.train(
+            split.training, encoder=load(), release_epsilon=8.0, mechanism="cap", **options
+        )
         return nvdp_runs.evaluation(model, split.scored)
 
     table: dict[str, dict[str, tables.Summary]] = {}

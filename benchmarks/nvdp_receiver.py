@@ -37,7 +37,7 @@ def main(
     @functools.cache
     def model(task: str, agnostic: bool = False) -> nvdp_jax.Model:
         return nvdp_jax.train(
-            halves(task)[0], encoder=load(), release_epsilon=epsilon, task_agnostic=agnostic
+            halves(task)[0], encoder=load(), release_epsilon=epsilon, mechanism="cap", task_agnostic=agnostic
         )
 
     def score(owner: nvdp_jax.Model, task: str, label_epsilon: float | None = None) -> dict[str, Any]:

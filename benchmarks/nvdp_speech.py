@@ -53,7 +53,7 @@ def main(
     load = functools.cache(lambda: nvdp_runs.encoder(encoder, out, max_tokens=frames))
     # The papers' limits for speech are not known, so these are SST-2's.
     published = nvdp_runs.published_variants(*glue.TASKS["SST-2"].clipping)
-    variants = {"certified": {"release_epsilon": 8.0, "fine_tune": fine_tune}} | {
+    variants = {"certified": {"release_epsilon": 8.0, "mechanism": "cap", "fine_tune": fine_tune}} | {
         name: options | {"freeze": not fine_tune, "epochs": 3} for name, options in published.items()
     }
     everything = prompts(folder, clips)
@@ -64,7 +64,7 @@ def main(
 
     def run(rows: Any, options: dict[str, Any]) -> dict[str, Any]:
         model = nvdp_jax.train(rows[0], encoder=load(), **options)
-        return nvdp_runs.evaluation(model, rows[1], draws=5 if "mechanism" in options else nvdp_runs.DRAWS)
+        return nvdp_runs.evaluation(model, rows[1], draws=nvdp_runs.DRAWS if model.privacy.private else 5)
 
     table: dict[str, dict[str, tables.Summary]] = {}
     for name in choices.chosen(variant, [*variants], [*variants][:4]):

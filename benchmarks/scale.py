@@ -58,7 +58,7 @@ def main(
             _add_images(images, size, side)
             _write_texts(texts, size)
             runs = {
-                "adapt": ["tta_jax", "adapt", images, "--model", model, "--epsilon", 10],
+                "adapt": ["tta_jax", "adapt", images, "--model", model, "--epsilon", 10, "--no-verdict"],
                 "release": ["nvdp_jax", "release", texts, "--model", sender, *["--id-column", "id"] * ledger],
             }
             row = found[f"{size:,} records"] = {}

@@ -92,6 +92,7 @@ def main(
     shift: Annotated[
         list[str] | None, typer.Option(help="A corruption, clean or imagenet_r; or all 15.")
     ] = None,
+    severity: Annotated[int, typer.Option(min=1, max=5, help="Of the corruptions.")] = imagenet.SEVERITY,
     method: Annotated[list[str] | None, typer.Option(help="A published one, default or recentring.")] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
     cell: Annotated[list[str] | None, typer.Option(help="METHOD:FORM, in place of the grid.")] = None,
@@ -114,7 +115,7 @@ def main(
     choices.chosen(forms, FORMS + ABLATIONS)
     if imagenet.RENDITIONS in shifts and len(shifts) > 1:
         raise ValueError("imagenet_r has classes of its own, so it runs alone")
-    data = {name: imagenet.SOURCES[source](root, name) for name in shifts}
+    data = {name: imagenet.SOURCES[source](root, name, severity) for name in shifts}
     classes = list(range(1000))
     if imagenet.RENDITIONS in data:
         classes = rendition_classes(data[imagenet.RENDITIONS], wnids)
@@ -125,7 +126,7 @@ def main(
 
     # The authors' clipped and private EATA had no working penalty, and their settings assume that.
     fisher = functools.cache(lambda: fisher_images and public_fisher(classifier, fisher_images))
-    identity = repr((str(root.resolve()), source, model, classes, fisher_images))
+    identity = repr((str(root.resolve()), source, severity, model, classes, fisher_images))
     runner = Runner(
         lambda params, images: classifier.apply(params, images)[:, np.array(classes)],
         classifier.params,

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import cli, files, messages
-from tta_jax._commands import evaluating
-from tta_jax._images import class_folders, discovery
+from tta_jax._commands import metrics
+from tta_jax._images import class_folders
+from tta_jax._images.image_set import open_images
 
 app = cli.new_app(__doc__)
 
@@ -18,10 +19,10 @@ def corrupt(photos: Path, out: Path) -> None:
     """Copy a folder with ImageNet-C's severity-5 Gaussian noise: deviation 0.38, then JPEG at quality 85."""
     rng = np.random.default_rng(0)
     with files.staged(out) as draft:
-        for path in messages.progress(discovery.find(photos), "Corrupting"):
-            pixels = np.asarray(Image.open(path).convert("RGB")) / 255
+        for file in messages.progress(open_images(photos).files, "Corrupting"):
+            pixels = np.asarray(Image.open(photos / file.name).convert("RGB")) / 255
             noisy = np.clip(pixels + rng.normal(scale=0.38, size=pixels.shape), 0, 1)
-            target = draft / path.relative_to(photos)
+            target = draft / file.name
             target.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray((noisy * 255).astype(np.uint8)).save(target, "JPEG", quality=85)
 
@@ -32,7 +33,7 @@ def score(online: Path, unadapted: Path) -> None:
     adapted, source = _correct(online), _correct(unadapted)
     half = list(adapted)[len(adapted) // 2 :]
     after, before = (np.array([run[path] for path in half]) for run in (adapted, source))
-    low, high = evaluating.gain(after, before).interval
+    low, high = metrics.gain(after, before).interval
     print(f"{len(half)} images: {before.mean():.1%} unadapted, {after.mean():.1%} online")
     print(f"95% interval of the gain: {100 * low:.1f} to {100 * high:.1f} points")
 

@@ -23,7 +23,7 @@ from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter
 from tta_jax._methods.method import FullMethod
 from tta_jax._methods.non_private_rule import NonPrivateRule, Pass
-from tta_jax.models._classifier import early_norms
+from tta_jax.models._flax_network import early_norms
 
 from harness.recentring_rule import RecentringRule
 
@@ -128,14 +128,13 @@ class Runner:
     def _compile(self, setting: Setting, records: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """`init` and a `step` that takes the rate as an argument, so that tuning compiles once."""
         if setting.method == "unadapted":
+            apply, size = jax.jit(self.apply_fn), 16
 
             def predict(rate: float, params: Any, state: Any, images: jax.Array, mask: jax.Array) -> Any:
-                one = functools.partial(self.apply_fn, params)
-                return state, jax.lax.map(
-                    lambda x: one(x[None])[0], images, batch_size=self.microbatch_size or BATCH
-                )
+                parts = [apply(params, images[start : start + size]) for start in range(0, BATCH, size)]
+                return state, np.concatenate(parts)
 
-            return lambda _: {}, jax.jit(predict)
+            return lambda _: {}, predict
         build = functools.partial(self._adapter, setting, records, self.fisher(setting))
         return build(0.0).init, jax.jit(lambda rate, *arguments: build(rate).step(*arguments))
 

@@ -56,7 +56,7 @@ def _stepping(adapter: Any, classifier: Any, precision: str, batch: int, steps: 
         source = parameters.by_name(params)
         return inputs.update((np.asarray(source[n]), np.asarray(x)) for n, x in states[0].adapted.items())
 
-    module = classifier._blueprint.module
+    module = classifier._network.module
     flops = isinstance(module, ViT) and steps * batch * _vit_flops(module, params["positions"].shape[1])
     return Runner(run, result, flops or None)
 
@@ -77,7 +77,7 @@ def method(model: str, batch: int, precision: str, private: bool, name: str = "t
 
 
 def bare_steps(model: str, records: int) -> Runner:
-    classifier, settings = tta_jax.load_classifier(model), AdaptOptions(epsilon=10)
+    classifier, settings = tta_jax.load_classifier(model), AdaptOptions(epsilon=10, no_verdict=True)
     adapter, size = settings.adapter_for(classifier, records), settings.batch_size
     return _stepping(adapter, classifier, settings.precision, size, -(-records // size))
 
@@ -93,6 +93,11 @@ def command(model: str, records: int, scratch: str, cache: str = "", **settings:
         blotches.resize((500, 375)).save(folder / "images" / f"{index}.jpg", quality=90)
     return Runner(
         lambda: tta_jax.adapt_folder(
-            folder / "images", model=model, out=folder / f"out{next(runs)}", epsilon=10, **settings
+            folder / "images",
+            model=model,
+            out=folder / f"out{next(runs)}",
+            epsilon=10,
+            no_verdict=True,
+            **settings,
         )
     )

@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ CHECKED = 100  # the rows whose divergences from all others are compared
 
 def write_model(encoder: str, glue: str, folder: str) -> Runner:
     rows = [{"text": text, "label": row % 2} for row, text in enumerate(inputs.sentences(glue, 16))]
-    nvdp_jax.train(rows, encoder=encoder, release_epsilon=8, epochs=1).save(folder)
+    nvdp_jax.train(rows, encoder=encoder, release_epsilon=8, mechanism="cap", epochs=1).save(folder)
     return Runner(lambda: None)
 
 
@@ -30,7 +31,7 @@ def release(folder: str, glue: str, rows: int, cache: str = "") -> Runner:
     model, texts = nvdp_jax.Model.load(Path(folder)), inputs.sentences(glue, rows)
 
     def mean_states() -> np.ndarray:
-        encoder = model._encoder
+        encoder: Any = model._encoder
         items = [item for text in texts[:64] if (item := encoder.prepare((text,)))]
         states = input_columns.states(encoder, items, (max(model._layers),))
         return np.stack([row.values.mean(axis=0, dtype=np.float32) for row in states])

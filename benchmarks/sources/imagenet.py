@@ -1,4 +1,4 @@
-"""ImageNet-C (arXiv 1903.12261) at severity 5 and ImageNet-R (arXiv 2006.16241), from three sources."""
+"""ImageNet-C (arXiv 1903.12261) and ImageNet-R (arXiv 2006.16241), from three sources."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from _dp_io import extras
-from tta_jax._images import class_folders, discovery
+from tta_jax._images import class_folders
+from tta_jax._images.image_set import open_images
 from tta_jax.models._preprocessing import Preprocessing
 
 CORRUPTIONS = (
@@ -19,7 +20,7 @@ CORRUPTIONS = (
     *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
 CLEAN, RENDITIONS = "clean", "imagenet_r"
-_SEVERITY = 5
+SEVERITY = 5  # that of the papers
 _CROP = Preprocessing(
     shape=(224, 224), channels=3, resize=256, resample=Image.Resampling.BILINEAR, rescale=1, mean=0, std=1
 )
@@ -30,19 +31,21 @@ class Labelled(NamedTuple):
     read: Callable[[int], tuple[Image.Image, int]]  # an image and its class among the 1,000
 
 
-def official(root: Path, shift: str) -> Labelled:
-    """`root/<corruption>/5/<wnid>/` for ImageNet-C; `root/<wnid>/` for ImageNet-R or clean photos."""
-    folder = root / shift / str(_SEVERITY) if shift in CORRUPTIONS else root
-    paths = discovery.find(folder)
-    labels = class_folders.true_classes(paths, folder, class_folders.imagenet_wnids())
+def official(root: Path, shift: str, severity: int = SEVERITY) -> Labelled:
+    """`root/<corruption>/<severity>/<wnid>/` for ImageNet-C; `root/<wnid>/` for ImageNet-R or photos."""
+    folder = root / shift / str(severity) if shift in CORRUPTIONS else root
+    images = open_images(folder)
+    paths = [folder / file.name for file in images.files]
+    names, wnids = images.class_names(), class_folders.imagenet_wnids()
+    labels = class_folders.truth(names, wnids, multi_label=False).argmax(axis=1).tolist()
     return Labelled(len(paths), lambda i: (Image.open(paths[i]), labels[i]))
 
 
-def tensorflow_datasets(data_dir: Path, shift: str) -> Labelled:
+def tensorflow_datasets(data_dir: Path, shift: str, severity: int = SEVERITY) -> Labelled:
     """A set prepared in the array_record format, which needs no TensorFlow to read."""
     tfds = extras.load("tensorflow_datasets", extra="tfds", needed_for="this source")
     names = {RENDITIONS: ("imagenet_r", "test"), CLEAN: ("imagenet2012", "validation")}
-    name, split = names.get(shift, (f"imagenet2012_corrupted/{shift}_{_SEVERITY}", "validation"))
+    name, split = names.get(shift, (f"imagenet2012_corrupted/{shift}_{severity}", "validation"))
     if not (versions := sorted((data_dir / name).glob("*.*.*"))):
         raise FileNotFoundError(f"{data_dir} has no prepared {name}")
     builder = tfds.builder_from_directory(versions[-1])
@@ -52,7 +55,7 @@ def tensorflow_datasets(data_dir: Path, shift: str) -> Labelled:
     )
 
 
-def generated(root: Path, shift: str) -> Labelled:
+def generated(root: Path, shift: str, severity: int = SEVERITY) -> Labelled:
     """Any folder of wnid folders, corrupted as ImageNet-C's files were. It only approximates them."""
     photos = official(root, CLEAN)
     if shift not in CORRUPTIONS:
@@ -64,7 +67,7 @@ def generated(root: Path, shift: str) -> Labelled:
         pixels = np.asarray(image.convert("RGB") if image.size == _CROP.shape else _CROP(image), np.uint8)
         np.random.seed(index)  # the library draws from the global generator, but for these two
         seed = {"seed": index} if shift in ("impulse_noise", "glass_blur") else {}
-        corrupted = imagecorruptions.corrupt(pixels, _SEVERITY, shift, **seed)
+        corrupted = imagecorruptions.corrupt(pixels, severity, shift, **seed)
         Image.fromarray(corrupted).save(jpeg := io.BytesIO(), "JPEG", quality=85)
         return Image.open(jpeg), label
 

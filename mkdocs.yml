@@ -10,7 +10,8 @@ nav:
   - Overview: index.md
   - Guides:
       - Adapting a classifier: guides/adaptation.md
-      - Sharing texts and speech: guides/nvdp.md
+      - Adapting inside a service: guides/live.md
+      - Sharing texts, speech and vectors: guides/nvdp.md
       - Budgets, chains and people: guides/budgets.md
       - Private training: guides/training.md
       - Choosing epsilon: guides/epsilon.md
@@ -21,6 +22,8 @@ nav:
       - Clipping and noise: methods/mechanism.md
       - Auditing a step: methods/audit.md
       - The default adapter: methods/default-adapter.md
+      - The verdict: methods/verdict.md
+      - Restarts: methods/restarts.md
       - Published adaptation methods: methods/published-adaptation.md
       - How a release is made: methods/nvdp-model.md
       - The maths of releases: methods/nvdp-maths.md
@@ -29,6 +32,8 @@ nav:
       - Glossary: reference/glossary.md
       - Image files: reference/images.md
       - Classifiers: reference/classifiers.md
+      - ONNX files: reference/onnx.md
+      - ONNX operators: reference/onnx-operators.md
       - Tables and audio clips: reference/tables.md
       - Encoder checkpoints: reference/encoders.md
       - Output files: reference/formats.md
@@ -39,6 +44,9 @@ nav:
       - Upgrading: reference/upgrading.md
   - Benchmarks:
       - Adaptation: benchmarks/adaptation.md
+      - The verdict: benchmarks/verdict.md
+      - Rare classes: benchmarks/rare-classes.md
+      - Services and restarts: benchmarks/live.md
       - Releases: benchmarks/nvdp.md
       - Speed: benchmarks/performance.md
       - Other libraries: benchmarks/comparison.md

@@ -3,6 +3,7 @@
 from dp_jax._audit.audit import Audit, audit, audit_record
 from dp_jax._gradients.clipped_grad import clipped_grad
 from dp_jax._gradients.clipping import ClippedSum
+from dp_jax._mechanism.buffered_toeplitz import BufferedToeplitz
 from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
 from dp_jax._mechanism.secret_state import reseed, without_secrets
 from dp_jax._mechanism.transforms import clipped_mean, private_mean
@@ -14,6 +15,7 @@ from dp_jax._sharding.replicas import replicate
 __all__ = [
     "Audit",
     "Batch",
+    "BufferedToeplitz",
     "ClipOnly",
     "ClippedSum",
     "Gaussian",

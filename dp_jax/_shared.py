@@ -4,6 +4,7 @@ from dp_jax._gradients.clipping import clip_and_sum, squared_norms, weighted_sum
 from dp_jax._gradients.ghost_norms import factored
 from dp_jax._gradients.isolation import isolated_sum
 from dp_jax._gradients.microbatches import check_microbatch_size, checked_mask
+from dp_jax._mechanism.gaussian import deviation_of_sum
 from dp_jax._mechanism.secret_state import Secret, require_present
 from dp_jax._random.host import HostRandom, Shape
 from dp_jax._random.normal_noise import grid
@@ -18,6 +19,7 @@ __all__ = [
     "checked_mask",
     "clip_and_sum",
     "cpu_device",
+    "deviation_of_sum",
     "factored",
     "grid",
     "isolated_sum",

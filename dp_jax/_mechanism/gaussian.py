@@ -3,9 +3,13 @@
 import dataclasses
 import math
 
+import numpy as np
+
 import accounting
 from _dp_io import checks
 from accounting._shared import finite_tail, gaussian_sums
+from dp_jax._mechanism import buffered_toeplitz
+from dp_jax._mechanism.buffered_toeplitz import BufferedToeplitz
 
 # Outside this range, squared norms or the noise's grid leave the range of float32.
 _SCALES = (1e-10, 1e10)
@@ -48,23 +52,25 @@ class Gaussian(_Clipping):
         clip_norm: The largest L2 norm of one example's gradient, over all tensors together.
         noise_multiplier: The noise's deviation on the sum, in clip norms. Zero gives no guarantee.
         batch_size: The constant divisor of one noisy sum, however many examples it holds.
-        correlation: L in [0, 1). Step t adds (n_t - L n_{t-1}) / sqrt(1 - L^2), so that much of the
-            noise cancels over time, at the same epsilon for a record used once (arXiv 2601.22334).
+        correlation: Makes much of the noise cancel over time, at the same epsilon for a record used once.
+            With a number L in [0, 1), step t adds (n_t - L n_{t-1}) / sqrt(1 - L^2) (arXiv 2601.22334).
+            A `BufferedToeplitz` cancels more in a long run.
         insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
     """
 
     noise_multiplier: float
-    correlation: float = 0.0
+    correlation: float | BufferedToeplitz = 0.0
     insecure_seed: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("noise_multiplier", "correlation"):
-            checks.store(self, **{name: checks.non_negative(name, getattr(self, name))})
+        checks.store(
+            self,
+            noise_multiplier=checks.non_negative("noise_multiplier", self.noise_multiplier),
+            correlation=_checked_correlation(self.correlation),
+        )
         if self.noise_multiplier:
             _scale("noise_multiplier", self.noise_multiplier)
-        if self.correlation >= 1:
-            raise ValueError(f"correlation must be less than 1, got {self.correlation!r}")
         checks.seed("insecure_seed", self.insecure_seed)
 
     @classmethod
@@ -75,7 +81,7 @@ class Gaussian(_Clipping):
         delta: float,
         clip_norm: float,
         batch_size: int,
-        correlation: float = 0.0,
+        correlation: float | BufferedToeplitz = 0.0,
         adjacency: str = "replace_one",
         uses: int = 1,
         independent: bool = False,
@@ -86,6 +92,7 @@ class Gaussian(_Clipping):
         delta 1e-6, or with delta under 1e-14.
         """
         mu = finite_tail.mu_of(checks.positive("epsilon", epsilon), checks.probability("delta", delta))
+        correlation = _checked_correlation(correlation)
         return cls(
             clip_norm=clip_norm,
             noise_multiplier=_sensitivity(correlation, adjacency, uses, independent) / mu,
@@ -113,7 +120,7 @@ class Gaussian(_Clipping):
 
         The missing tail and a seed count as in `epsilon`. Correlated noise raises ValueError.
         """
-        if self.correlation:
+        if _is_correlated(self.correlation):
             raise ValueError(
                 "Poisson accounting needs independent noise; set correlation=0, or use epsilon(uses=...)"
             )
@@ -127,5 +134,28 @@ class Gaussian(_Clipping):
         return accounting.composed_epsilon([query], delta=left, adjacency=adjacency) if left > 0 else math.inf
 
 
-def _sensitivity(correlation: float, adjacency: str, uses: int, independent: bool) -> float:
-    return gaussian_sums.sensitivity(adjacency, uses, independent and not correlation)
+def deviation_of_sum(gaussian: Gaussian, weights: np.ndarray) -> float:
+    """The noise's deviation, in clip norms, in a weighted sum of `private_mean`'s first outputs.
+
+    `weights[t]` multiplies the mean that step t returns, counting from a new state.
+    """
+    spread = buffered_toeplitz.deviation_of_sum(buffered_toeplitz.of(gaussian.correlation), weights)
+    return gaussian.noise_multiplier * spread / gaussian.batch_size
+
+
+def _checked_correlation(correlation: float | BufferedToeplitz) -> float | BufferedToeplitz:
+    if isinstance(correlation, BufferedToeplitz):
+        return correlation
+    if np.float32(checks.non_negative("correlation", correlation)) >= 1:
+        raise ValueError(f"correlation must be less than 1 in float32, got {correlation!r}")
+    return float(correlation)
+
+
+def _is_correlated(correlation: float | BufferedToeplitz) -> bool:
+    return bool(buffered_toeplitz.of(correlation).decays)
+
+
+def _sensitivity(
+    correlation: float | BufferedToeplitz, adjacency: str, uses: int, independent: bool
+) -> float:
+    return gaussian_sums.sensitivity(adjacency, uses, independent and not _is_correlated(correlation))

@@ -97,7 +97,7 @@ def require_present(value: PyTree, remedy: str = "dp_jax.reseed") -> None:
 
 
 def without_secrets(state: PyTree) -> PyTree:
-    """A copy of a state that is safe to save: no key, no last noise, no unfinished window.
+    """A copy of a state that is safe to save: no key, no memory of earlier noise, no unfinished window.
 
     `state` is any pytree that holds our states; one that was flattened into dictionaries is refused.
     Updating from the copy raises until `reseed`. Orbax refuses a state that still has its key, and

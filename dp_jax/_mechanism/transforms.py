@@ -12,7 +12,7 @@ from flax import struct
 
 from dp_jax._gradients import clipping
 from dp_jax._gradients.clipping import ClippedSum
-from dp_jax._mechanism import secret_state, wrapper_guard
+from dp_jax._mechanism import buffered_toeplitz, secret_state, wrapper_guard
 from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
 from dp_jax._random import fresh_keys, normal_noise
 from dp_jax._sharding import mesh_axes
@@ -27,6 +27,7 @@ class ClippedMeanState(struct.PyTreeNode):
 
 class PrivateMeanState(secret_state.Secret):
     secret_noise_key: jax.Array | None = struct.field(repr=False)
+    # float32[buffers, parameters]. Saved states hold this name, so it cannot change.
     secret_last_noise: jax.Array | None = struct.field(repr=False)
     shapes: Shapes = struct.field(pytree_node=False)
     mechanism: Gaussian = struct.field(pytree_node=False)
@@ -38,9 +39,10 @@ class PrivateMeanState(secret_state.Secret):
 
     def renewed(self) -> Self:
         size = sum(map(math.prod, self.shapes))
+        buffers = len(buffered_toeplitz.of(self.mechanism.correlation).decays)
         return self.replace(
             secret_noise_key=fresh_keys.fresh_key(self.mechanism.insecure_seed),
-            secret_last_noise=jnp.zeros(size, jnp.float32) if self.mechanism.correlation else None,
+            secret_last_noise=jnp.zeros((buffers, size), jnp.float32) if buffers else None,
             may_differ=jax.process_count() > 1,
         )
 
@@ -69,6 +71,7 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
     if not isinstance(gaussian, Gaussian):
         raise ValueError(f"private_mean needs a Gaussian, got {gaussian!r}; clipped_mean adds no noise")
     deviation = gaussian.noise_multiplier * gaussian.clip_norm
+    buffers = buffered_toeplitz.of(gaussian.correlation)
 
     def init(params: PyTree) -> PrivateMeanState:
         wrapper_guard.require_none()
@@ -97,10 +100,8 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
         key, noise = normal_noise.normal(state.secret_noise_key, size)
         next_state = state.replace(secret_noise_key=key)
         if state.secret_last_noise is not None:
-            next_state = next_state.replace(secret_last_noise=noise)
-            noise = (noise - gaussian.correlation * state.secret_last_noise) / math.sqrt(
-                1 - gaussian.correlation**2
-            )
+            noise, held = buffered_toeplitz.correlate(buffers, noise, state.secret_last_noise)
+            next_state = next_state.replace(secret_last_noise=held)
         return jax.tree.unflatten(structure, map(mean, totals, jnp.split(noise, cuts))), next_state
 
     return optax.GradientTransformation(init, update)

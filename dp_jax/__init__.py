@@ -3,6 +3,7 @@
 from dp_jax._audit.audit import Audit, audit, audit_record
 from dp_jax._gradients.clipped_grad import clipped_grad
 from dp_jax._gradients.clipping import ClippedSum
+from dp_jax._gradients.groups import ClipGroups
 from dp_jax._mechanism.buffered_toeplitz import BufferedToeplitz
 from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
 from dp_jax._mechanism.secret_state import reseed, without_secrets
@@ -16,6 +17,7 @@ __all__ = [
     "Audit",
     "Batch",
     "BufferedToeplitz",
+    "ClipGroups",
     "ClipOnly",
     "ClippedSum",
     "Gaussian",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from dp_jax._gradients import clipping, ghost_norms, isolation, microbatches
 from dp_jax._gradients.clipping import ClippedSum
+from dp_jax._gradients.groups import ClipGroups
 from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
 from dp_jax._sharding import mesh_axes
 
@@ -26,8 +27,9 @@ def clipped_grad(
     """Turns one example's loss into `fn(params, batch, *, mask=None) -> ClippedSum`.
 
     Each example contributes a vector of norm at most `mechanism.clip_norm`, computed in float32 or
-    wider from that example alone, whatever the others hold. A masked example contributes zero, and so does
-    one whose gradient or norm is not finite. An empty batch sums to zero.
+    wider from that example alone, whatever the others hold. With `ClipGroups`, each group has its own bound.
+    A masked example contributes zero, and so does one whose gradient or norm is not finite. An empty batch
+    sums to zero.
 
     Args:
         loss_fn: `loss_fn(params, example)` returns a scalar and sees no batch axis. It must not close
@@ -61,7 +63,7 @@ def clipped_grad(
 
 def clipped_sum_and_aux(
     loss_with_aux: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
-    clip_norm: float,
+    clip_norm: float | ClipGroups,
     *,
     microbatch_size: int | None,
     ghost_clipping: bool,

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dp_jax._gradients import ghost_norms
+from dp_jax._gradients import ghost_norms, groups
+from dp_jax._gradients.groups import ClipGroups
 
 PyTree = Any
 
@@ -26,7 +27,7 @@ class ClippedSum:
     """
 
     total: PyTree = dataclasses.field(repr=False)
-    clip_norm: float = dataclasses.field(metadata={"static": True})
+    clip_norm: float | ClipGroups = dataclasses.field(metadata={"static": True})
     # An empty array whose dtype reveals, even under `jit`, whether the sum was rescaled. Addition keeps it
     # boolean and `psum` makes it int32, while multiplying by a Python number gives a float or a weak integer.
     _seal: Any = dataclasses.field(default_factory=lambda: jnp.zeros(0, bool), repr=False)
@@ -79,8 +80,17 @@ def _is_factored(node: PyTree) -> bool:
     return isinstance(node, ghost_norms.Factored)
 
 
-def clip_and_sum(grads: PyTree, clip_norm: float, keep: jax.Array | bool = True) -> PyTree:
-    """Sums gradients of shape [B, ...], each clipped to `clip_norm`. A non-finite one counts as zero."""
-    norms = jnp.sqrt(squared_norms(grads))
-    limit = clip_norm * _SAFETY
-    return weighted_sum(grads, limit / jnp.maximum(norms, limit), jnp.isfinite(norms) & keep)
+def clip_and_sum(grads: PyTree, clip_norm: float | ClipGroups, keep: jax.Array | bool = True) -> PyTree:
+    """Sums gradients of shape [B, ...], each clipped to `clip_norm`.
+
+    One that is not finite in any group counts as zero in all.
+    """
+    leaves, structure = jax.tree.flatten(grads, _is_factored)
+    grouped = [*zip(groups.of_leaves(clip_norm, grads, _is_factored), leaves, strict=True)]
+    kept, factors = jnp.asarray(keep), {}
+    for group in groups.of(clip_norm):
+        norms = jnp.sqrt(squared_norms([leaf for owner, leaf in grouped if owner.name == group.name]))
+        limit = group.clip_norm * _SAFETY
+        factors[group.name] = limit / jnp.maximum(norms, limit)
+        kept = jnp.isfinite(norms) & kept
+    return structure.unflatten(weighted_sum(leaf, factors[group.name], kept) for group, leaf in grouped)

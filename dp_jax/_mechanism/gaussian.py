@@ -2,54 +2,48 @@
 
 import dataclasses
 import math
+from typing import Generic
 
 import numpy as np
 
 import accounting
 from _dp_io import checks
 from accounting._shared import finite_tail, gaussian_sums
+from dp_jax._gradients import groups, scales
+from dp_jax._gradients.groups import ClipNorm
 from dp_jax._mechanism import buffered_toeplitz
 from dp_jax._mechanism.buffered_toeplitz import BufferedToeplitz
 
-# Outside this range, squared norms or the noise's grid leave the range of float32.
-_SCALES = (1e-10, 1e10)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Clipping:
-    clip_norm: float
+class _Clipping(Generic[ClipNorm]):
+    clip_norm: ClipNorm
     batch_size: int
 
     def __post_init__(self) -> None:
         checks.store(
             self,
-            clip_norm=_scale("clip_norm", self.clip_norm),
+            clip_norm=groups.checked(self.clip_norm),
             batch_size=checks.integer("batch_size", self.batch_size),
         )
 
 
-def _scale(name: str, value: float) -> float:
-    if not _SCALES[0] <= checks.positive(name, value) <= _SCALES[1]:
-        raise ValueError(f"{name} must lie between {_SCALES[0]:g} and {_SCALES[1]:g}, got {value!r}")
-    return float(value)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ClipOnly(_Clipping):
+class ClipOnly(_Clipping[ClipNorm]):
     """Per-example clipping without noise. It gives no privacy.
 
     Attributes:
-        clip_norm: The largest L2 norm of one example's gradient, over all tensors together.
+        clip_norm: The largest L2 norm of one example's gradient, over all tensors together; or `ClipGroups`.
         batch_size: The constant divisor of one sum.
     """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gaussian(_Clipping):
+class Gaussian(_Clipping[ClipNorm]):
     """Per-example clipping, with Gaussian noise on each sum.
 
     Attributes:
-        clip_norm: The largest L2 norm of one example's gradient, over all tensors together.
+        clip_norm: The largest L2 norm of one example's gradient, over all tensors together; or `ClipGroups`.
         noise_multiplier: The noise's deviation on the sum, in clip norms. Zero gives no guarantee.
         batch_size: The constant divisor of one noisy sum, however many examples it holds.
         correlation: Makes much of the noise cancel over time, at the same epsilon for a record used once.
@@ -70,7 +64,7 @@ class Gaussian(_Clipping):
             correlation=_checked_correlation(self.correlation),
         )
         if self.noise_multiplier:
-            _scale("noise_multiplier", self.noise_multiplier)
+            scales.checked("noise_multiplier", self.noise_multiplier)
         checks.seed("insecure_seed", self.insecure_seed)
 
     @classmethod
@@ -79,13 +73,13 @@ class Gaussian(_Clipping):
         epsilon: float,
         *,
         delta: float,
-        clip_norm: float,
+        clip_norm: ClipNorm,
         batch_size: int,
         correlation: float | BufferedToeplitz = 0.0,
         adjacency: str = "replace_one",
         uses: int = 1,
         independent: bool = False,
-    ) -> "Gaussian":
+    ) -> "Gaussian[ClipNorm]":
         """The mechanism with the least noise whose `epsilon`, given the same arguments, meets the target.
 
         Raises ValueError for a target that the noise's finite tails cannot honour: above about 48 at
@@ -137,7 +131,8 @@ class Gaussian(_Clipping):
 def deviation_of_sum(gaussian: Gaussian, weights: np.ndarray) -> float:
     """The noise's deviation, in clip norms, in a weighted sum of `private_mean`'s first outputs.
 
-    `weights[t]` multiplies the mean that step t returns, counting from a new state.
+    `weights[t]` multiplies the mean that step t returns, counting from a new state. With groups, the
+    unit is a group's clip norm over the root of its share.
     """
     spread = buffered_toeplitz.deviation_of_sum(buffered_toeplitz.of(gaussian.correlation), weights)
     return gaussian.noise_multiplier * spread / gaussian.batch_size

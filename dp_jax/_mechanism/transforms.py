@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from dp_jax._gradients import clipping
+from dp_jax._gradients import clipping, groups
 from dp_jax._gradients.clipping import ClippedSum
+from dp_jax._gradients.groups import ClipGroups, Group
 from dp_jax._mechanism import buffered_toeplitz, secret_state, wrapper_guard
 from dp_jax._mechanism.gaussian import ClipOnly, Gaussian
 from dp_jax._random import fresh_keys, normal_noise
@@ -70,18 +71,17 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
     """
     if not isinstance(gaussian, Gaussian):
         raise ValueError(f"private_mean needs a Gaussian, got {gaussian!r}; clipped_mean adds no noise")
-    deviation = gaussian.noise_multiplier * gaussian.clip_norm
     buffers = buffered_toeplitz.of(gaussian.correlation)
 
     def init(params: PyTree) -> PrivateMeanState:
-        wrapper_guard.require_none()
+        shapes = _checked_shapes(params, gaussian.clip_norm)
         return PrivateMeanState(
-            secret_noise_key=None, secret_last_noise=None, shapes=_shapes(params), mechanism=gaussian
+            secret_noise_key=None, secret_last_noise=None, shapes=shapes, mechanism=gaussian
         ).renewed()
 
-    def mean(total: jax.Array, noise: jax.Array) -> jax.Array:
+    def mean(total: jax.Array, noise: jax.Array, group: Group) -> jax.Array:
         total = mesh_axes.whole(total)
-        if deviation:
+        if deviation := gaussian.noise_multiplier * group.noise_unit:
             total = normal_noise.snap(total + deviation * noise.reshape(total.shape), deviation)
         return total / gaussian.batch_size
 
@@ -94,15 +94,17 @@ def private_mean(gaussian: Gaussian) -> optax.GradientTransformation:
                 "each process has a noise key of its own; call state = dp_jax.replicate(state, mesh) "
                 "after init or reseed"
             )
+        summed = _total(grads, state.shapes, gaussian.clip_norm)
+        totals, structure = jax.tree.flatten(summed)
         # One flat draw for the whole tree: a key shared by tensors would give them equal noise.
-        totals, structure = jax.tree.flatten(_total(grads, state.shapes, gaussian.clip_norm))
         *cuts, size = itertools.accumulate(total.size for total in totals)
         key, noise = normal_noise.normal(state.secret_noise_key, size)
         next_state = state.replace(secret_noise_key=key)
         if state.secret_last_noise is not None:
             noise, held = buffered_toeplitz.correlate(buffers, noise, state.secret_last_noise)
             next_state = next_state.replace(secret_last_noise=held)
-        return jax.tree.unflatten(structure, map(mean, totals, jnp.split(noise, cuts))), next_state
+        means = map(mean, totals, jnp.split(noise, cuts), groups.of_leaves(gaussian.clip_norm, summed))
+        return jax.tree.unflatten(structure, means), next_state
 
     return optax.GradientTransformation(init, update)
 
@@ -113,8 +115,7 @@ def clipped_mean(clip_only: ClipOnly) -> optax.GradientTransformation:
         raise ValueError(f"clipped_mean needs a ClipOnly, got {clip_only!r}; private_mean adds the noise")
 
     def init(params: PyTree) -> ClippedMeanState:
-        wrapper_guard.require_none()
-        return ClippedMeanState(_shapes(params))
+        return ClippedMeanState(_checked_shapes(params, clip_only.clip_norm))
 
     def update(grads: PyTree, state: ClippedMeanState, params: PyTree = None) -> tuple[PyTree, Any]:
         total = _total(grads, state.shapes, clip_only.clip_norm)
@@ -123,19 +124,28 @@ def clipped_mean(clip_only: ClipOnly) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
+def _checked_shapes(params: PyTree, clip_norm: float | ClipGroups) -> Shapes:
+    """What `init` keeps of the parameters. It raises on any misuse that it can see."""
+    wrapper_guard.require_none()
+    shapes = _shapes(params)
+    groups.of_leaves(clip_norm, params)
+    return shapes
+
+
 def _shapes(tree: PyTree) -> Shapes:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
         raise ValueError(
             "private_mean and clipped_mean must not be wrapped in optax.masked or multi_transform: "
-            "put them first in the chain, and freeze parameters before differentiating"
+            "put them first in the chain, and freeze parameters before differentiating. For several clip "
+            "norms, use dp_jax.ClipGroups"
         )
     if not leaves:
         raise ValueError("the parameter tree holds no arrays")
     return tuple(jnp.shape(leaf) for leaf in leaves)
 
 
-def _total(grads: PyTree, shapes: Shapes, clip_norm: float) -> PyTree:
+def _total(grads: PyTree, shapes: Shapes, clip_norm: float | ClipGroups) -> PyTree:
     """The clipped sum of a `ClippedSum` or of per-example gradients. It raises on any misuse it can see."""
     if isinstance(grads, ClippedSum):
         _check_sum(grads, shapes, clip_norm)
@@ -154,7 +164,7 @@ def _total(grads: PyTree, shapes: Shapes, clip_norm: float) -> PyTree:
     return total
 
 
-def _check_sum(clipped: ClippedSum, shapes: Shapes, clip_norm: float) -> None:
+def _check_sum(clipped: ClippedSum, shapes: Shapes, clip_norm: float | ClipGroups) -> None:
     if clipped.clip_norm != clip_norm:
         raise ValueError(
             f"the gradients were clipped to {clipped.clip_norm} but this clip_norm is {clip_norm}; "

@@ -5,7 +5,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ import optax
 
 from _dp_io import checks
 from accounting._shared import poisson
+from dp_jax._gradients import groups
+from dp_jax._gradients.groups import ClipNorm
 from dp_jax._mechanism.gaussian import Gaussian
 from dp_jax._mechanism.secret_state import reseed
 from dp_jax._mechanism.transforms import private_mean
@@ -26,7 +28,7 @@ PyTree = Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Plan:
+class Plan(Generic[ClipNorm]):
     """One private training run: its batches, its optax transform and its epsilon. Needs the `poisson` extra.
 
     >>> import jax, numpy as np, optax, dp_jax
@@ -53,7 +55,7 @@ class Plan:
         adjacency: "add_remove", "zero_out" or "replace_one".
         epsilon: What the whole run may cost.
         delta: The probability allowed beyond the epsilon bound.
-        clip_norm: The largest L2 norm of one record's gradient, over all tensors together.
+        clip_norm: The largest L2 norm of one record's gradient, over all tensors together; or `ClipGroups`.
         insecure_seed: Makes the samples and the noise repeatable, and so gives up the guarantee.
     """
 
@@ -63,7 +65,7 @@ class Plan:
     adjacency: str
     epsilon: float
     delta: float
-    clip_norm: float
+    clip_norm: ClipNorm
     insecure_seed: int | None = None
     _mechanism: Gaussian = dataclasses.field(init=False, repr=False)
     _progress: Progress = dataclasses.field(init=False, repr=False)
@@ -72,8 +74,9 @@ class Plan:
         checks.store(
             self, **{name: checks.integer(name, getattr(self, name)) for name in ("records", "batch_size")}
         )
-        positive = ("epochs", "epsilon", "delta", "clip_norm")
+        positive = ("epochs", "epsilon", "delta")
         checks.store(self, **{name: checks.positive(name, getattr(self, name)) for name in positive})
+        checks.store(self, clip_norm=groups.checked(self.clip_norm))
         if self.batch_size > self.records:
             raise ValueError(f"batch_size {self.batch_size} must not exceed records, {self.records}")
         gaussian = functools.partial(Gaussian, clip_norm=self.clip_norm, batch_size=self.batch_size)
@@ -218,7 +221,8 @@ class Plan:
     @property
     def _fingerprint(self) -> int:
         """A number that identifies these settings. Saved states hold it, so its formula must never change."""
-        sizes = (self.records, self.batch_size, self.steps, self.epsilon, self.delta, self.clip_norm)
+        norms = (group.clip_norm for group in groups.of(self.clip_norm))
+        sizes = (self.records, self.batch_size, self.steps, self.epsilon, self.delta, *norms)
         words = [*(float(size).hex() for size in sizes), self.adjacency, str(self.insecure_seed is None)]
         return zlib.crc32(" ".join(words).encode()) | 1  # odd, so a batch added twice cannot match it
 

@@ -90,10 +90,11 @@ def scale(buffers: BufferedToeplitz) -> float:
 
 
 def correlate(buffers: BufferedToeplitz, draws: jax.Array, held: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One step's scaled noise and what the buffers hold next, from `draws` [N] and `held` [buffers, N]."""
+    """One step's scaled noise and what the buffers hold next, from `draws` [N] and `held` [buffers * N]."""
     decays, weights = (np.array(values, np.float32)[:, None] for values in (buffers.decays, buffers.weights))
-    noise = draws - jnp.sum(weights * held, axis=0)  # a matrix product may run at a lower precision
-    return scale(buffers) * noise, decays * held + noise
+    held = held.reshape(len(decays), len(draws))
+    noise = draws - jnp.sum(weights * held, axis=0)  # A matrix product may run at a lower precision.
+    return scale(buffers) * noise, (decays * held + noise).ravel()
 
 
 def deviation_of_sum(buffers: BufferedToeplitz, step_weights: np.ndarray) -> float:

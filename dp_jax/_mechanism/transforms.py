@@ -28,7 +28,7 @@ class ClippedMeanState(struct.PyTreeNode):
 
 class PrivateMeanState(secret_state.Secret):
     secret_noise_key: jax.Array | None = struct.field(repr=False)
-    # float32[buffers, parameters]. Saved states hold this name, so it cannot change.
+    # The noise's buffers lie end to end here. Saved states hold this name and shape, so both must stay.
     secret_last_noise: jax.Array | None = struct.field(repr=False)
     shapes: Shapes = struct.field(pytree_node=False)
     mechanism: Gaussian = struct.field(pytree_node=False)
@@ -43,7 +43,7 @@ class PrivateMeanState(secret_state.Secret):
         buffers = len(buffered_toeplitz.of(self.mechanism.correlation).decays)
         return self.replace(
             secret_noise_key=fresh_keys.fresh_key(self.mechanism.insecure_seed),
-            secret_last_noise=jnp.zeros((buffers, size), jnp.float32) if buffers else None,
+            secret_last_noise=jnp.zeros(buffers * size, jnp.float32) if buffers else None,
             may_differ=jax.process_count() > 1,
         )
 

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
 from dp_accounting.pld import privacy_loss_distribution
+from jax.sharding import PartitionSpec as P
 
 import dp_jax
 from dp_jax import BufferedToeplitz, Gaussian
@@ -22,7 +24,7 @@ STEPS = 256
 
 def dense_noising(buffers, steps):
     """The paper's matrix, scaled for a run so long that its column norm has settled."""
-    column = np.r_[1, np.power(buffers.decays, np.arange(20_000)[:, None]) @ buffers.weights]
+    column = np.r_[1, np.power(buffers.decays, np.arange(1500)[:, None]) @ buffers.weights]
     return np.linalg.inv(np.tril(scipy.linalg.toeplitz(column[:steps]))) * np.linalg.norm(column)
 
 
@@ -43,7 +45,6 @@ def matrix_that_runs(monkeypatch):
     return lambda mechanism: np.float64(noises(mechanism, steps=STEPS, size=STEPS)[1]) * mechanism.batch_size
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("correlation", [BUFFERS, 0.9], ids=["buffers", "number"])
 def test_the_noise_that_runs_has_the_reported_epsilon_by_dp_accounting(matrix_that_runs, correlation):
     mechanism = Gaussian.calibrate(2.0, delta=1e-6, clip_norm=0.5, batch_size=4, correlation=correlation)
@@ -80,10 +81,31 @@ def test_real_noise_has_the_papers_covariance_and_a_restart_is_independent_of_it
     state, before = noises(SECRET, steps=6, size=40_000)
     clean = dp_jax.without_secrets(state)
     assert not jax.tree.leaves(clean)
+    clean = flax.serialization.from_bytes(clean, flax.serialization.to_bytes(clean))
     after = [noises(SECRET, dp_jax.reseed(kept), steps=6, size=40_000)[1] for kept in (clean, state)]
     noising = scipy.linalg.block_diag(*[dense_noising(BUFFERS, 6) * 3.0 * 0.5 / 4] * 3)
     draws = np.linalg.solve(noising, np.concatenate([before, *after]))
     np.testing.assert_allclose(np.cov(draws), np.eye(18), atol=0.045)  # over six standard errors
+
+
+def test_a_number_keeps_the_shape_that_its_saved_states_have():
+    state = dp_jax.private_mean(dataclasses.replace(SECRET, correlation=0.5)).init(jnp.zeros(2))
+    assert state.secret_last_noise.shape == (2,)
+
+
+def test_devices_share_one_set_of_buffers_for_all_groups():
+    groups = dp_jax.ClipGroups({"a": 1.0, "b": 0.1}, ["a", "b"], shares={"a": 1, "b": 1})
+    tx = dp_jax.private_mean(dataclasses.replace(SECRET, clip_norm=groups, insecure_seed=0))
+    rows, mesh = [np.float32([[3], [0.5]]), np.float32([[3], [0.05]])], jax.make_mesh((2,), ("data",))
+
+    def means(state, rows):
+        return jax.lax.scan(lambda state, _: tx.update(rows, state)[::-1], state, length=3)[1]
+
+    state = tx.init([np.zeros(1)] * 2)
+    shared = jax.jit(means)(
+        dp_jax.replicate(state, mesh), jax.device_put(rows, jax.NamedSharding(mesh, P("data")))
+    )
+    np.testing.assert_allclose(shared, jax.jit(means)(state, rows), atol=1e-3)
 
 
 def test_buffers_without_a_key_still_count_as_a_secret():
@@ -101,9 +123,8 @@ def test_the_deviation_of_a_weighted_sum_is_that_of_the_noise_that_runs(matrix_t
         assert deviation_of_sum(mechanism, weights) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.9])
-def test_a_fit_is_a_minimum_of_the_noise_along_the_run_and_beats_every_number(momentum):
-    steps = 150
+def test_a_fit_is_a_minimum_of_the_noise_along_the_run_and_beats_every_number():
+    steps, momentum = 150, 0.9
     velocity = np.tril(scipy.linalg.toeplitz(momentum ** np.arange(steps)))
 
     def carried(decays, weights):

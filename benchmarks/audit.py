@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ import accounting
 import dp_jax
 import tta_jax
 from _dp_io import cli
+from dp_jax._mechanism import buffered_toeplitz
 from tta_jax._default import factory
 from tta_jax._restarts import snapshots
 
@@ -29,12 +31,20 @@ FAULTS = (
     "division by the number kept",
     "no isolation",
 )
+GROUP_NORMS = {"body": 1.0, "head": 0.1}
+GROUPS = dp_jax.ClipGroups(
+    GROUP_NORMS,
+    {"embedding": "body", "head": {"kernel": "head", "bias": "body"}},
+    shares={"body": 1, "head": 1},
+)
 
 app = cli.new_app(__doc__)
 
 
-def training_step(mechanism: dp_jax.Gaussian, fault: str | None = None) -> Callable[..., Any]:
-    """The `build` of `dp_jax.audit` for private SGD, which is right unless it has a `fault`."""
+def training_step(
+    mechanism: dp_jax.Gaussian, fault: str | None = None, *, clipping: dp_jax.ClipOnly | None = None
+) -> Callable[..., Any]:
+    """The `build` of `dp_jax.audit` for private SGD. A `fault`, or another `clipping`, makes it wrong."""
     if fault == "half the noise":
         mechanism = dataclasses.replace(mechanism, noise_multiplier=mechanism.noise_multiplier / 2)
     tx = optax.chain(dp_jax.private_mean(mechanism), optax.sgd(0.1, momentum=0.9))
@@ -42,7 +52,8 @@ def training_step(mechanism: dp_jax.Gaussian, fault: str | None = None) -> Calla
     def build(loss_fn: Callable[..., jax.Array]) -> tuple[Any, Any]:
         def summed(params: Any, batch: Any, mask: jax.Array) -> Any:
             if fault not in ("no clipping", "clipping per tensor", "no isolation"):
-                return dp_jax.clipped_grad(loss_fn, mechanism)(params, batch, mask=mask)
+                clipped = dp_jax.clipped_grad(loss_fn, clipping or mechanism)(params, batch, mask=mask)
+                return dp_jax.ClippedSum(clipped.total, mechanism.clip_norm)
             gradient = functools.partial(jax.grad(loss_fn), params)
             if fault == "no isolation":  # the transform clips each lane of `vmap`, or zeroes it if not finite
                 return jax.vmap(lambda row, kept: optax.tree.scale(kept, gradient(row)))(batch, mask)
@@ -72,6 +83,32 @@ def of_training(epsilon: float, trials: int, fault: str | None = None, **setting
     claim = {name: settings[name] for name in settings.keys() & {"adjacency", "uses"}}
     build = training_step(mechanism, fault)
     return dp_jax.audit(build, clip_norm=1.0, batch_size=ROWS, delta=DELTA, trials=trials, **claim)
+
+
+def of_groups(epsilon: float, trials: int, *, one_norm: bool = False) -> dp_jax.Audit:
+    """Two groups with unequal noise. `one_norm` plants a fault: they are clipped together."""
+    mechanism = dp_jax.Gaussian.calibrate(epsilon, delta=DELTA, clip_norm=GROUPS, batch_size=ROWS)
+    together = dp_jax.ClipOnly(clip_norm=math.hypot(*GROUP_NORMS.values()), batch_size=ROWS)
+    build = training_step(mechanism, clipping=together if one_norm else None)
+    return dp_jax.audit(build, clip_norm=GROUPS, batch_size=ROWS, delta=DELTA, trials=trials)
+
+
+def of_buffers(epsilon: float, trials: int, *, unscaled: bool = False) -> dp_jax.Audit:
+    """The first record of a whole run, about which every later step tells more.
+
+    `unscaled` plants a fault: the noise is not raised to make up for what later steps cancel.
+    """
+    steps = 32
+    buffers = dp_jax.BufferedToeplitz.fit(steps, momentum=0.9)
+    mechanism = dp_jax.Gaussian.calibrate(
+        epsilon, delta=DELTA, clip_norm=1.0, batch_size=1, correlation=buffers
+    )
+    if unscaled:
+        less = mechanism.noise_multiplier / buffered_toeplitz.scale(buffers)
+        mechanism = dataclasses.replace(mechanism, noise_multiplier=less)
+    init, step = training_step(mechanism)(jnp.multiply)
+    stream = np.full((steps, 1), 1000, np.float32)
+    return dp_jax.audit_record(init, step, jnp.zeros(()), stream, -stream[0, 0], delta=DELTA, trials=trials)
 
 
 def of_tent(epsilon: float | None, trials: int) -> dp_jax.Audit:
@@ -167,7 +204,11 @@ def main(trials: Annotated[int, typer.Option(min=400)] = 1_000_000) -> None:
         "add or remove": (1, of_training(1, trials, adjacency="add_remove")),
         "three independent uses": (1, of_training(1, trials, uses=3, independent=True)),
         "correlated noise, 0.5": (1, of_training(1, trials, correlation=0.5)),
+        "buffered Toeplitz noise, over 32 steps": (1, of_buffers(1, trials)),
+        "two groups with unequal noise": (1, of_groups(1, trials)),
         **{f"fault: {fault}": (1, of_training(1, trials, fault)) for fault in FAULTS},
+        "fault: buffers without their scale": (1, of_buffers(1, trials, unscaled=True)),
+        "fault: one norm over both groups": (1, of_groups(1, trials, one_norm=True)),
         "plain Tent": (None, of_tent(None, trials)),
         "private Tent": (1, of_tent(1, trials)),
         "a service across a restart": (4, of_restart(4, trials)),

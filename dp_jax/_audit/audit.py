@@ -13,6 +13,8 @@ from accounting._shared import gaussian_sums
 from dp_jax._audit import canaries, distinguisher
 from dp_jax._audit.canaries import Neighbours, Stream
 from dp_jax._audit.distinguisher import Distinguisher
+from dp_jax._gradients import groups
+from dp_jax._gradients.groups import ClipGroups
 from dp_jax._random.host import HostRandom
 
 PyTree = Any
@@ -43,7 +45,7 @@ class Audit(NamedTuple):
 def audit(
     build: Callable[[Callable[[PyTree, PyTree], jax.Array]], tuple[Init, Step]],
     *,
-    clip_norm: float,
+    clip_norm: float | ClipGroups,
     batch_size: int,
     delta: float,
     adjacency: str = "replace_one",
@@ -61,7 +63,8 @@ def audit(
     Args:
         build: `build(loss_fn)` returns your `(init, step)` for the audit's own `loss_fn(params, example)`,
             where `init(params) -> state` and `step(params, state, batch, mask) -> (params, state)`.
-        clip_norm: The clip norm that you claim. It sets the canaries' size.
+        clip_norm: The clip norm that you claim. It sets the canaries' size. With `ClipGroups`, the
+            audit's parameters are nested dictionaries that fit its labels.
         batch_size: The rows in a batch; at least 2.
         delta: The delta of your claim.
         adjacency: That of your claim. Under "replace_one", a masked row counts as a possible replacement.
@@ -71,13 +74,14 @@ def audit(
         with_key: Calls `init(params, key)` with a new key for each trial, for noise that does not come from
             `dp_jax`. Without it, a fixed key counts as known to the attacker.
     """
+    model = canaries.Model(groups.checked(clip_norm))
     pairs = canaries.gradients(
-        clip_norm=checks.positive("clip_norm", clip_norm),
+        model,
         rows=checks.integer("batch_size", batch_size, least=2),
         uses=checks.integer("uses", uses),
         replace=gaussian_sums.sensitivity(adjacency, 1, False) == 2,
     )
-    return _attack(*build(canaries.loss), canaries.params(), pairs, delta, trials, confidence, with_key)
+    return _attack(*build(model.loss), model.params(), pairs, delta, trials, confidence, with_key)
 
 
 def audit_record(

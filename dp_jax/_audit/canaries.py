@@ -3,12 +3,18 @@
 The loss is linear, so a row is its own gradient.
 """
 
+import collections
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from dp_jax._gradients import groups
+from dp_jax._gradients.groups import ClipGroups, Group
 
 PyTree = Any
 
@@ -24,13 +30,43 @@ class Stream(NamedTuple):
 Neighbours = tuple[Stream, Stream]
 
 
-def params() -> PyTree:
-    return {name: jnp.zeros(shape, jnp.float32) for name, shape in _SHAPES.items()}
+class _Tensor(NamedTuple):
+    path: groups.Path
+    shape: tuple[int, ...]
+    group: Group
 
 
-def loss(params: PyTree, row: PyTree) -> jax.Array:
-    params = {**params, "a": _through_grouped_convolution(params["a"], row["a"])}
-    return jnp.stack([jnp.sum(params[name] * row[name]) for name in _SHAPES]).sum()
+class Model:
+    """The audit's parameters and loss. Their tensors are dealt out to the labels of the claimed clip norm."""
+
+    def __init__(self, clip_norm: float | ClipGroups) -> None:
+        self.groups = groups.of(clip_norm)
+        labels = [(path, group) for group in self.groups for path in group.paths]
+        named = [*_SHAPES.items(), *[("h", ())] * (len(labels) - len(_SHAPES))]
+        self._tensors = [
+            _Tensor((*path, name), shape, group)
+            for (name, shape), (path, group) in zip(named, itertools.cycle(labels))
+        ]
+
+    def params(self) -> PyTree:
+        return unflatten_dict({tensor.path: jnp.zeros(tensor.shape, jnp.float32) for tensor in self._tensors})
+
+    def loss(self, params: PyTree, row: PyTree) -> jax.Array:
+        params, row, first = flatten_dict(params), flatten_dict(row), self._tensors[0].path
+        params[first] = _through_grouped_convolution(params[first], row[first])
+        return jnp.stack([jnp.sum(params[path] * row[path]) for path in params]).sum()
+
+    def rows(self, sizes: np.ndarray, only: Group | None) -> PyTree:
+        """Rows that are `sizes` clip norms long in every group, or in `only` alone.
+
+        The tensors' signs alternate, so that noise which they share does not hide a row.
+        """
+        counts, found = collections.Counter(tensor.group.name for tensor in self._tensors), {}
+        for index, (path, shape, group) in enumerate(self._tensors):
+            length = group.clip_norm if only in (None, group) else 0
+            entry = (-1) ** index * length / math.sqrt(math.prod(shape) * counts[group.name])
+            found[path] = np.multiply.outer(sizes, np.full(shape, entry)).astype(np.float32)
+        return unflatten_dict(found)
 
 
 def _through_grouped_convolution(kernel: jax.Array, row: jax.Array) -> jax.Array:
@@ -48,25 +84,27 @@ def _through_grouped_convolution(kernel: jax.Array, row: jax.Array) -> jax.Array
     return convolved.reshape(kernel.shape)
 
 
-def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[str, Neighbours]:
+def gradients(model: Model, *, rows: int, uses: int, replace: bool) -> dict[str, Neighbours]:
     """The canaries by name. The record is row 0 in `uses` of `uses + 2` steps, spread over all tensors."""
     steps = uses + 2
     early, late = slice(uses), slice(2, None)
 
     def stream(
-        when: slice, size: float, *, present: bool = True, padded: bool = False, others: float = 0.1
+        when: slice,
+        size: float,
+        *,
+        present: bool = True,
+        padded: bool = False,
+        others: float = 0.1,
+        only: Group | None = None,
     ) -> Stream:
         sizes, masks = np.full((steps, rows), others), np.ones((steps, rows), bool)
         if padded:  # padding often repeats a real row, and must count for nothing
             sizes[when], sizes[when, 1], masks[when, 2:] = size, -_LONG, False
         sizes[when, 0], masks[when, 0] = size, present
-        batches = {
-            name: np.multiply.outer(clip_norm * sizes, _direction(index, shape)).astype(np.float32)
-            for index, (name, shape) in enumerate(_SHAPES.items())
-        }
-        return Stream(batches, masks)
+        return Stream(model.rows(sizes, only), masks)
 
-    return {
+    pairs = {
         "a long gradient in the first step": (stream(early, _LONG), stream(early, -_LONG, present=replace)),
         "a long gradient in the last step": (stream(late, _LONG), stream(late, -_LONG, present=replace)),
         "a record among masked rows": (
@@ -79,11 +117,14 @@ def gradients(*, clip_norm: float, rows: int, uses: int, replace: bool) -> dict[
             stream(early, _LONG, present=replace, others=_LONG),
         ),
     }
-
-
-def _direction(index: int, shape: tuple[int, ...]) -> np.ndarray:
-    """One tensor of a unit vector. The signs alternate, so that noise shared by tensors does not hide it."""
-    return np.full(shape, (-1) ** index / math.sqrt(math.prod(shape) * len(_SHAPES)))
+    if len(model.groups) > 1:
+        # Under one norm over all groups, a record could spend all of that norm where the noise is least.
+        quietest = min(model.groups, key=lambda group: group.noise_unit)
+        pairs["a long gradient in one group"] = (
+            stream(early, _LONG, only=quietest),
+            stream(early, -_LONG, present=replace, only=quietest),
+        )
+    return pairs
 
 
 def planted(batches: PyTree, canary: PyTree) -> dict[str, Neighbours]:

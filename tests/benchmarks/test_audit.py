@@ -40,6 +40,12 @@ def test_a_nan_that_spoils_the_other_lanes_of_vmap_is_caught(audits):
     assert found.canary == "a NaN among long gradients"
 
 
+def test_one_norm_over_groups_with_unequal_noise_is_caught(audits):
+    found = audits.of_groups(1.0, 8000, one_norm=True)
+    assert found.epsilon > 1
+    assert found.canary == "a long gradient in one group"
+
+
 def test_membership_shows_in_plain_tent_and_stays_within_the_bound_in_private_tent(audits):
     assert audits.of_tent(None, 4000).epsilon > 4
     assert 0.5 < audits.of_tent(4.0, 50_000).epsilon < 4

@@ -12,6 +12,7 @@ from flax import nnx
 
 import dp_jax
 from dp_jax import ClipGroups
+from dp_jax._audit import canaries
 
 NORMS = {"body": 2.0, "head": 0.25}
 LABELS = {"table": "body", "dense": {"kernel": "head", "bias": "body"}}
@@ -120,6 +121,20 @@ def test_a_sum_that_was_clipped_with_other_groups_is_refused(other):
     tx = dp_jax.private_mean(dp_jax.Gaussian(clip_norm=GROUPS, noise_multiplier=1.0, batch_size=1))
     with pytest.raises(ValueError, match="same mechanism"):
         tx.update(dp_jax.ClippedSum(PARAMS, other), tx.init(PARAMS))
+
+
+@pytest.mark.parametrize("layers", [1, 12])
+def test_the_audits_canaries_fit_the_labels_and_fill_every_group_or_the_quietest(layers):
+    groups = ClipGroups(NORMS, {"layers": ["body"] * layers, "head": "head"}, shares={"body": 1, "head": 1})
+    model = canaries.Model(groups)
+    dp_jax.clipped_mean(dp_jax.ClipOnly(clip_norm=groups, batch_size=2)).init(model.params())
+    pairs = canaries.gradients(model, rows=2, uses=1, replace=True)
+    for name, expected in [("the first step", [2000, 250]), ("one group", [0, 250])]:
+        rows = pairs[f"a long gradient in {name}"][0].batches
+        squares = [
+            sum(np.sum(x[0, 0] ** 2) for x in jax.tree.leaves(rows[key])) for key in ("layers", "head")
+        ]
+        assert np.sqrt(squares) == pytest.approx(expected)
 
 
 def test_groups_are_a_fixed_setting_whatever_becomes_of_their_arguments():

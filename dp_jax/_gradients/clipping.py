@@ -93,4 +93,5 @@ def clip_and_sum(grads: PyTree, clip_norm: float | ClipGroups, keep: jax.Array |
         limit = group.clip_norm * _SAFETY
         factors[group.name] = limit / jnp.maximum(norms, limit)
         kept = jnp.isfinite(norms) & kept
-    return structure.unflatten(weighted_sum(leaf, factors[group.name], kept) for group, leaf in grouped)
+    totals = [weighted_sum(leaf, factors[group.name], kept) for group, leaf in grouped]
+    return jax.tree.unflatten(structure, totals)

@@ -94,7 +94,7 @@ def correlate(buffers: BufferedToeplitz, draws: jax.Array, held: jax.Array) -> t
     decays, weights = (np.array(values, np.float32)[:, None] for values in (buffers.decays, buffers.weights))
     held = held.reshape(len(decays), len(draws))
     noise = draws - jnp.sum(weights * held, axis=0)  # A matrix product may run at a lower precision.
-    return scale(buffers) * noise, (decays * held + noise).ravel()
+    return scale(buffers) * noise, jnp.ravel(decays * held + noise)
 
 
 def deviation_of_sum(buffers: BufferedToeplitz, step_weights: np.ndarray) -> float:

@@ -221,8 +221,8 @@ class Plan(Generic[ClipNorm]):
     @property
     def _fingerprint(self) -> int:
         """A number that identifies these settings. Saved states hold it, so its formula must never change."""
-        norms = (group.clip_norm for group in groups.of(self.clip_norm))
-        sizes = (self.records, self.batch_size, self.steps, self.epsilon, self.delta, *norms)
+        sizes: list[float] = [self.records, self.batch_size, self.steps, self.epsilon, self.delta]
+        sizes += [group.clip_norm for group in groups.of(self.clip_norm)]
         words = [*(float(size).hex() for size in sizes), self.adjacency, str(self.insecure_seed is None)]
         return zlib.crc32(" ".join(words).encode()) | 1  # odd, so a batch added twice cannot match it
 

@@ -22,6 +22,7 @@ nav:
       - Clipping and noise: methods/mechanism.md
       - Auditing a step: methods/audit.md
       - The default adapter: methods/default-adapter.md
+      - Aligning with reference images: methods/alignment.md
       - The verdict: methods/verdict.md
       - Restarts: methods/restarts.md
       - Published adaptation methods: methods/published-adaptation.md
@@ -44,6 +45,7 @@ nav:
       - Upgrading: reference/upgrading.md
   - Benchmarks:
       - Adaptation: benchmarks/adaptation.md
+      - Reference images: benchmarks/reference-images.md
       - The verdict: benchmarks/verdict.md
       - Rare classes: benchmarks/rare-classes.md
       - Services and restarts: benchmarks/live.md

@@ -12,7 +12,7 @@ import typer
 
 import tta_jax
 from _dp_io import cli, messages
-from tta_jax._commands.adapt_options import public_fisher
+from tta_jax._commands import public_images
 from tta_jax._images import batching, class_folders
 from tta_jax.models._classifier import Classifier
 
@@ -41,6 +41,7 @@ PUBLISHED: dict[str, dict[str, tuple[Any, ...]]] = {
 }
 # The paper gives no settings for its ablation, so these borrow Tent's and guess this threshold.
 NORM_THRESHOLD = 10.0
+REFERENCE_IMAGES = 256
 LOGIT_SPREAD = 1.5  # a little over that of ViT-B's logits, so that re-centring clips few of them
 
 app = cli.new_app(__doc__)
@@ -48,7 +49,7 @@ app = cli.new_app(__doc__)
 
 def preset(method: str, form: str, mode: str) -> Setting | None:
     """The published setting, or None where a method has no such form."""
-    if method == "default":
+    if method in ("default", "reference"):
         return Setting(method, epsilon=float(form)) if form.isdecimal() else None
     if method == "recentring":
         return Setting(method, epsilon=float(form), rate=LOGIT_SPREAD) if form.isdecimal() else None
@@ -75,6 +76,13 @@ def segment(
     return Segment(f"{name}/{seed}", len(order), batches)
 
 
+def reference_photos(root: Path, classifier: Classifier, limit: int | None) -> np.ndarray:
+    """Clean photos that the stream of the first seed leaves out."""
+    photos = imagenet.official(root, imagenet.CLEAN)
+    rows = np.random.default_rng(0).permutation(photos.size)[limit:][:REFERENCE_IMAGES]
+    return np.stack([classifier.preprocess(photos.read(int(i))[0]) for i in rows])
+
+
 def rendition_classes(data: imagenet.Labelled, wnids: Path | None) -> list[int]:
     if wnids is not None:
         return sorted(map(class_folders.imagenet_wnids().index, wnids.read_text().split()))
@@ -93,7 +101,9 @@ def main(
         list[str] | None, typer.Option(help="A corruption, clean or imagenet_r; or all 15.")
     ] = None,
     severity: Annotated[int, typer.Option(min=1, max=5, help="Of the corruptions.")] = imagenet.SEVERITY,
-    method: Annotated[list[str] | None, typer.Option(help="A published one, default or recentring.")] = None,
+    method: Annotated[
+        list[str] | None, typer.Option(help="A published one, default, reference or recentring.")
+    ] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
     cell: Annotated[list[str] | None, typer.Option(help="METHOD:FORM, in place of the grid.")] = None,
     episodic: Annotated[bool, typer.Option("--episodic", help="Reset before each shift.")] = False,
@@ -111,8 +121,12 @@ def main(
     methods, forms = zip(*cells, strict=True)
     choices.chosen([source], [*imagenet.SOURCES])
     choices.chosen(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
-    choices.chosen(methods, [*PUBLISHED[mode], "default", "recentring"])
+    choices.chosen(methods, [*PUBLISHED[mode], "default", "reference", "recentring"])
     choices.chosen(forms, FORMS + ABLATIONS)
+    if "reference" in methods and not (source == "generated" and limit and seeds == 1):
+        raise ValueError(
+            "reference takes the photos that --limit leaves out, with --source generated and one seed"
+        )
     if imagenet.RENDITIONS in shifts and len(shifts) > 1:
         raise ValueError("imagenet_r has classes of its own, so it runs alone")
     data = {name: imagenet.SOURCES[source](root, name, severity) for name in shifts}
@@ -125,7 +139,7 @@ def main(
         raise ValueError(f"{model} has {len(classifier.labels)} classes, not ImageNet's 1,000")
 
     # The authors' clipped and private EATA had no working penalty, and their settings assume that.
-    fisher = functools.cache(lambda: fisher_images and public_fisher(classifier, fisher_images))
+    fisher = functools.cache(lambda: fisher_images and public_images.fisher(classifier, fisher_images))
     identity = repr((str(root.resolve()), source, severity, model, classes, fisher_images))
     runner = Runner(
         lambda params, images: classifier.apply(params, images)[:, np.array(classes)],
@@ -134,6 +148,7 @@ def main(
         out / hashlib.sha256(identity.encode()).hexdigest()[:12],
         lambda setting: fisher() if (setting.method, setting.form) == ("eata", "original") else None,
         batching.microbatch_size(classifier),
+        functools.cache(lambda: reference_photos(root, classifier, limit)),
     )
     streams = [
         [segment(name, data[name], classifier, seed, limit) for name in shifts] for seed in range(seeds)

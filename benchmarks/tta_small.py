@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,9 @@ from sources import fashion_mnist
 
 LENGTH = 3200
 SEEDS = (0, 1, 2)
+REFERENCE_IMAGES = 512
+RECORDS = (250, 1000, 3200, 12_500, 50_000)
+RECORDS_SHIFTS = ("gaussian noise", "defocus blur")
 TUNING_SHIFTS = ("speckle", "motion blur", "stripes", "translation")
 THREE_CLASSES = ((0, 2, 6), (3, 4, 5), (1, 8, 9))  # one for each seed: alike, mixed and unlike garments
 FORMS = {"original": Setting("", "original"), "clip-only": Setting("", "clip-only")} | {
@@ -43,7 +47,12 @@ class Study:
             return tta_jax.fisher_information(apply, params, public.reshape(-1, BATCH, 28, 28, 1))
 
         self.runner = Runner(
-            apply, params, 10, out / model, lambda s: fisher() if s.method == "eata" else None
+            apply,
+            params,
+            10,
+            out / model,
+            lambda setting: fisher() if setting.method == "eata" else None,
+            reference=lambda: fashion_mnist.as_input(fashion_mnist.load(data, "train")[0][:REFERENCE_IMAGES]),
         )
 
     def segment(
@@ -54,7 +63,7 @@ class Study:
         def batches() -> Any:
             images, labels = fashion_mnist.load(self.data, part)
             names, rng = [*fashion_mnist.SHIFTS[part], "clean"], np.random.default_rng(seed)
-            rows = np.roll(rng.permutation(len(labels)), LENGTH * names.index(shift))[:size]
+            rows = np.resize(np.roll(rng.permutation(len(labels)), LENGTH * names.index(shift)), size)
             if prior is not None:
                 chances = np.asarray(prior, float)[labels]
                 rows = rng.permutation(
@@ -117,11 +126,9 @@ class Study:
         tables.publish(f"Small {self.model}: {title}", table, plot, unit="points over unadapted", baseline=0)
 
 
-def default_table(study: Study) -> None:
+def default_table(study: Study, methods: Sequence[str]) -> None:
     table: dict[str, dict[str, list[float]]] = {}
-    cases = [
-        (method, epsilon, seed) for method in ("default", "balanced") for epsilon in (10, 1) for seed in SEEDS
-    ]
+    cases = [(method, epsilon, seed) for method in methods for epsilon in (10, 1) for seed in SEEDS]
     for method, epsilon, seed in messages.progress(cases, "The default"):
         setting, shifts = Setting(method, epsilon=float(epsilon)), study.shifts(seed)
         clean = study.segment("score", "clean", seed)
@@ -146,7 +153,23 @@ def default_table(study: Study) -> None:
         }
         for row, gain in gains.items():
             table.setdefault(row, {}).setdefault(f"{method}, eps {epsilon}", []).append(gain)
-    study.publish("default", "the default", table)
+    study.publish(methods[0], "the default", table)
+
+
+def records_table(study: Study) -> None:
+    """A stream that is longer than the scoring images repeats some, each time shifted anew."""
+    table: dict[str, dict[str, list[float]]] = {}
+    for method, epsilon, size in messages.progress(
+        list(itertools.product(("default", "reference"), (10, 1), RECORDS)), "Records"
+    ):
+        stream = [study.segment("score", shift, 0, size=size) for shift in RECORDS_SHIFTS]
+        gain = study.gain(Setting(method, epsilon=float(epsilon)), stream)
+        table.setdefault(f"{method}, eps {epsilon}", {})[f"{size:,}"] = [gain]
+    title = f"Small {study.model}: the gain by the number of records"
+    tables.show(title, table)
+    tables.draw_lines(
+        title, table, RECORDS, study.out / f"{study.model}-records.png", unit="points over unadapted"
+    )
 
 
 def methods_table(study: Study, methods: Sequence[str], episodic: bool) -> None:
@@ -199,7 +222,10 @@ def recentring_table(study: Study) -> None:
 def main(
     model: Annotated[str, typer.Option(help="vit or convnext.")] = "vit",
     table: Annotated[
-        list[str] | None, typer.Option(help="default, episodic, continual, ablation, additions, recentring.")
+        list[str] | None,
+        typer.Option(
+            help="default, reference, records, episodic, continual, ablation, additions, recentring."
+        ),
     ] = None,
     method: Annotated[list[str] | None, typer.Option(help="The published methods to run; or all.")] = None,
     data: Annotated[
@@ -208,7 +234,9 @@ def main(
     out: Annotated[Path, typer.Option(help="For models, finished runs and plots.")] = Path("runs/tta_small"),
 ) -> None:
     makers = {
-        "default": default_table,
+        "default": lambda study: default_table(study, ("default", "balanced")),
+        "reference": lambda study: default_table(study, ("reference",)),
+        "records": records_table,
         "episodic": lambda study: methods_table(study, method or [*METHODS], episodic=True),
         "continual": lambda study: methods_table(study, method or [*METHODS], episodic=False),
         "ablation": ablation_table,

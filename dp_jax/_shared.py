@@ -4,6 +4,7 @@ from dp_jax._gradients.clipping import clip_and_sum, squared_norms, weighted_sum
 from dp_jax._gradients.ghost_norms import factored
 from dp_jax._gradients.isolation import isolated_sum
 from dp_jax._gradients.microbatches import check_microbatch_size, checked_mask
+from dp_jax._gradients.tracing import inline_jit_calls, values_of
 from dp_jax._mechanism.gaussian import deviation_of_sum
 from dp_jax._mechanism.secret_state import Secret, require_present
 from dp_jax._random.host import HostRandom, Shape
@@ -22,10 +23,12 @@ __all__ = [
     "deviation_of_sum",
     "factored",
     "grid",
+    "inline_jit_calls",
     "isolated_sum",
     "local_copy",
     "require_present",
     "squared_norms",
+    "values_of",
     "weighted_sum",
     "widen",
     "with_automatic_axes",

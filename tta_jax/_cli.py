@@ -91,6 +91,12 @@ def adapt(
         bool, typer.Option("--balanced", help="Declare that all classes are about equally common.")
     ] = False,
     class_shares: ClassShares = None,
+    reference_images: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="64 or more PUBLIC images like those that the model was trained on."
+        ),
+    ] = None,
     work: Annotated[
         Path | None,
         typer.Option(

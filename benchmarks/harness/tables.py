@@ -56,6 +56,20 @@ def draw(title: str, table: Table, plot: Path, *, unit: str, baseline: float) ->
     figure.savefig(plot)
 
 
+def draw_lines(title: str, table: Table, records: Sequence[int], plot: Path, *, unit: str) -> None:
+    """Plots each row's means against the numbers of records that its columns stand for."""
+    figure = Figure(figsize=(7, 4), dpi=80, layout="constrained")
+    axes = figure.subplots()
+    for row, cells in table.items():
+        axes.semilogx(records, [summary(cell).mean for cell in cells.values()], marker="o", label=row)
+    axes.axhline(0, color="black", linewidth=1)
+    axes.set_xticks(records, _columns(table))
+    axes.set(title=title, xlabel="records", ylabel=unit)
+    axes.legend()
+    plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(plot)
+
+
 def publish(title: str, table: Table, plot: Path, *, unit: str, baseline: float) -> None:
     show(title, table)
     draw(title, table, plot, unit=unit, baseline=baseline)

@@ -29,6 +29,7 @@ from harness.recentring_rule import RecentringRule
 
 BATCH = 64
 DELTA = 1e-6
+DEFAULTS = ("default", "balanced", "reference")  # with nothing, a declaration, or reference images
 # The paper's alternatives to per-example clipping, each applied to Tent.
 ABLATIONS = ("batch clipping", "loss filter", "norm filter")
 # Sound changes to private Tent, at the same epsilon.
@@ -37,7 +38,7 @@ ADDITIONS = ("correlated noise", "window of 4", "anchoring", "safe filter")
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """`method` is "unadapted", "default", "balanced", "recentring" or a published one, whose `form` is
+    """`method` is "unadapted", one of `DEFAULTS`, "recentring" or a published one, whose `form` is
     "original", "clip-only", "private" or one of `ABLATIONS` or `ADDITIONS`.
     For the norm filter, `clip_norm` is the threshold; for re-centring, `rate` is the logits' spread."""
 
@@ -83,6 +84,7 @@ class Runner:
     folder: Path
     fisher: Callable[[Setting], Any] = lambda _: None
     microbatch_size: int | None = None
+    reference: Callable[[], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         self._compiled = functools.cache(self._compile)
@@ -96,7 +98,7 @@ class Runner:
             else:
                 history, records = list(stream[: index + 1]), sum(part.size for part in stream)
             # Only the default reads the stream's length; sharing the others' first segment saves time.
-            records *= setting.method in ("default", "balanced")
+            records *= setting.method in DEFAULTS
             key = repr((setting, records, [(part.name, part.size) for part in history]))
             path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.safetensors"
             if not path.exists():
@@ -139,7 +141,7 @@ class Runner:
         return build(0.0).init, jax.jit(lambda rate, *arguments: build(rate).step(*arguments))
 
     def _adapter(self, setting: Setting, records: int, fisher: Any, rate: Any) -> Adapter:
-        if setting.method in ("default", "balanced"):
+        if setting.method in DEFAULTS:
             return tta_jax.default_adapter(
                 self.apply_fn,
                 epsilon=setting.epsilon,
@@ -147,6 +149,7 @@ class Runner:
                 records=records,
                 classes=self.classes,
                 balanced=setting.method == "balanced",
+                reference=self.reference() if setting.method == "reference" else None,
                 microbatch_size=self.microbatch_size,
             )
         if setting.method == "recentring":

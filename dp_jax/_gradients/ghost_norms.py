@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from dp_jax._gradients import tracing
+
 PyTree = Any
 _LEAST_SIZE = 1024  # a smaller gradient is quicker to write out
 
@@ -68,46 +70,17 @@ def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..
             closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(example)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
             return gradient(example)
-        jaxpr = _inline_jit_calls(closed.jaxpr)
+        jaxpr = tracing.inline_jit_calls(closed.jaxpr)
         producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
         count = len(jax.tree.leaves(shapes[0]))
         found = [_recipe(out, producers) if i < count else _whole(out) for i, out in enumerate(jaxpr.outvars)]
         outvars = [atom for atoms, _ in found for atom in atoms]
         # What made the whole gradients stays in the program, and the compiler drops it as unused.
-        program = jaxpr.replace(outvars=outvars, debug_info=jaxpr.debug_info._replace(result_paths=None))
-        values = iter(core.jaxpr_as_fun(closed.replace(jaxpr=program))(*jax.tree.leaves(example)))
+        values = iter(tracing.values_of(outvars, closed.replace(jaxpr=jaxpr), example))
         leaves = [build(*(next(values) for _ in atoms)) for atoms, build in found]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     return wrapped
-
-
-def _inline_jit_calls(jaxpr: Any) -> Any:
-    """The same program without nested `jit` calls, which would hide the operations of `jnp.take`."""
-    equations: list[Any] = []
-
-    def copy(inner: Any, arguments: Sequence[Any]) -> list[Any]:
-        renamed = dict(zip(inner.invars, arguments, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom if isinstance(atom, core.Literal) else renamed.get(atom, atom) for atom in atoms]
-
-        for equation in inner.eqns:
-            called = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
-            if called and not called.consts and not called.effects and _has_no_shardings(equation):
-                results = copy(called.jaxpr, read(equation.invars))
-            else:
-                results = [core.Var(variable.aval) for variable in equation.outvars]
-                equations.append(equation.replace(invars=read(equation.invars), outvars=results))
-            renamed.update(zip(equation.outvars, results, strict=True))
-        return read(inner.outvars)
-
-    return jaxpr.replace(outvars=copy(jaxpr, jaxpr.invars), eqns=equations)
-
-
-def _has_no_shardings(call: Any) -> bool:
-    shardings = (*call.params["in_shardings"], *call.params["out_shardings"])
-    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
 
 
 _Recipe = tuple[Sequence[Any], Callable[..., Any]]  # values of the program, and what to make of them

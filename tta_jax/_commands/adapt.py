@@ -8,14 +8,14 @@ from typing import Any
 from _dp_io import drafts, files
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import Admission, LedgerOptions, chains, charged, paid_for
-from tta_jax._commands import admitting, earlier_runs, judging, outputs, work_folder
+from tta_jax._commands import admitting, earlier_runs, judging, outputs, public_images, work_folder
 from tta_jax._commands.adapt_loop import AdaptLoop
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
 from tta_jax._commands.work_folder import WorkFolder
 from tta_jax._core.adapter import Adapter, AdapterState
 from tta_jax._core.parameters import PyTree
-from tta_jax._images import batching, stored
+from tta_jax._images import batching
 from tta_jax._images.image_set import ImageSet, Record, open_images
 from tta_jax._restarts import journal, snapshots
 from tta_jax._verdict import budget as verdict_budget
@@ -83,8 +83,8 @@ def adapt_folder(
     outputs.require_apart(targets.out, model, predictions, report, ledger, work)
 
     image_set = open_images(images, path_column=path_column, group_by=options.group_by, quoting=quoting)
-    if options.fisher_images is not None:
-        _check_disjoint(image_set, open_images(options.fisher_images))
+    for flag, public in options.public_folders.items():
+        public_images.require_disjoint(image_set, public, flag)
     classifier = load_classifier(model, **model_options)
     options = options.fitted_to(classifier)
     params = options.params_for(classifier)
@@ -204,10 +204,3 @@ class _Run:
 
     def _with_parent(self, privacy: PrivacyRecord, new_records: bool) -> PrivacyRecord:
         return chains.composed(self.parent, privacy, new_records=new_records) if self.parent else privacy
-
-
-def _check_disjoint(protected: ImageSet, public: ImageSet) -> None:
-    in_protected, in_public = set(protected.files), set(public.files)
-    for group in stored.copies([*protected.files, *public.files]):
-        if in_protected.intersection(group) and in_public.intersection(group):
-            raise ValueError(f"{group[0]} is also among the --fisher-images, which are used without noise")

@@ -14,16 +14,15 @@ import dp_jax
 from _dp_io import checks, messages
 from _dp_io.privacy_record import PrivacyRecord
 from accounting._shared import Price, chains
-from tta_jax._commands import class_shares, inspecting
+from tta_jax._commands import class_shares, inspecting, public_images, work_folder
 from tta_jax._commands.method_names import EARLY_LAYERS_ONLY, METHODS
 from tta_jax._core import parameters
 from tta_jax._core.adapter import Adapter, Privacy
 from tta_jax._core.parameters import PyTree, Selector
-from tta_jax._default import factory, step_size
+from tta_jax._default import conditions, factory, step_size
 from tta_jax._images import batching
 from tta_jax._images.image_set import open_images
 from tta_jax._methods.factory import adapter
-from tta_jax._methods.fisher import fisher_information
 from tta_jax._restarts import snapshots
 from tta_jax._verdict import budget as verdict_budget
 from tta_jax.models import _precision
@@ -60,6 +59,7 @@ class AdaptOptions:
     method: str = "default"
     balanced: bool = False
     class_shares: Any = None  # a file or a mapping; after `fitted_to`, a share for each class
+    reference_images: str | Path | None = None
     no_verdict: bool = False
     batch_size: int = 64
     window: int | None = None
@@ -86,6 +86,8 @@ class AdaptOptions:
             raise ValueError("--balanced declares even shares, so give it or --class-shares, not both")
         if self.fisher_images is not None and self.method != "eata":
             raise ValueError("--fisher-images applies to --method eata only")
+        if self.reference_images is not None and self.method != "default":
+            raise ValueError("--reference-images applies to the default method only")
         if self.group_by == "":
             raise ValueError("--group-by is empty; give `folder`, or the column that names each person")
         if self.group_by and self.no_privacy and self.method != "default":
@@ -106,6 +108,12 @@ class AdaptOptions:
     @property
     def unit(self) -> str:
         return "person" if self.group_by else "image"
+
+    @property
+    def public_folders(self) -> dict[str, str | Path]:
+        """The images that are used without noise, by their flag."""
+        folders = {"--fisher-images": self.fisher_images, "--reference-images": self.reference_images}
+        return {flag: folder for flag, folder in folders.items() if folder is not None}
 
     @property
     def price(self) -> Price | None:
@@ -185,23 +193,26 @@ class AdaptOptions:
             return np.full(len(classifier.labels), 1 / len(classifier.labels))
         return None if self.class_shares is None else np.array(self.class_shares)
 
+    def _why_shares_are_unused(self, classifier: Classifier, records: int) -> str | None:
+        return conditions.why_shares_are_unused(
+            classifier.params,
+            noise_multiplier=self._noise_for(1 - self._verdict_share),
+            records=records,
+            classes=len(classifier.labels),
+            multi_label=classifier.multi_label,
+            balanced=self.balanced,
+        )
+
     def warn_of_little_use(self, classifier: Classifier, records: int) -> None:
         """Call it before the ledger is charged. It reads public facts alone."""
         noise, classes = self._noise_for(1 - self._verdict_share), len(classifier.labels)
         shares_help = False
         if self.method == "default" and self.declared_shares(classifier) is not None:
-            why_not = factory.why_shares_are_unused(
-                classifier.params,
-                noise_multiplier=noise,
-                records=records,
-                classes=classes,
-                multi_label=classifier.multi_label,
-                balanced=self.balanced,
-            )
+            why_not = self._why_shares_are_unused(classifier, records)
             if not (shares_help := why_not is None):
                 flag = "--balanced" if self.balanced else "--class-shares"
                 messages.warn(f"{flag} has no effect on the adaptation, because {why_not}")
-        if noise and not shares_help and records < (least := factory.least_records(noise, classes)):
+        if noise and not shares_help and records < (least := conditions.least_records(noise, classes)):
             messages.warn(
                 f"{records} records are probably too few to help at epsilon {self.epsilon:g}, and still "
                 f"spend it; plan on {least:,} or more"
@@ -210,10 +221,14 @@ class AdaptOptions:
     def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:
         """What must stay the same when a run carries on. The precision may change with the machine."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del options["precision"], options["no_verdict"]
+        del options["precision"], options["no_verdict"], options["reference_images"]
+        reference = self.reference_images and work_folder.digest_of(
+            open_images(self.reference_images).records
+        )
         recipe = dataclasses.asdict(classifier._require_preprocessing())
         return options | {
             "fisher_images": self.fisher_images is not None,
+            "reference_images_digest": reference,
             "verdict_share": self._verdict_share,
             "multi_label": classifier.multi_label,
             "model_digest": snapshots.digest(classifier.params),
@@ -239,10 +254,12 @@ class AdaptOptions:
         return self._named_adapter(classifier, records)
 
     def _default_adapter(self, classifier: Classifier, records: int, live: bool) -> Adapter:
-        return factory.build(
+        records = max(records, step_size.RECORDS_PER_UPDATE)  # a shorter stream is padded
+        reference = self._reference(classifier, records)
+        built = factory.build(
             classifier.apply,
             noise_multiplier=self._noise_for(1 - self._verdict_share),
-            records=max(records, step_size.RECORDS_PER_UPDATE),  # a shorter stream is padded
+            records=records,
             classes=len(classifier.labels),
             balanced=self.balanced,
             class_shares=self.class_shares,
@@ -251,7 +268,26 @@ class AdaptOptions:
             trainable=self._selector(classifier),
             microbatch_size=batching.microbatch_size(classifier),
             insecure_seed=self.insecure_seed,
+            reference=reference,
         )
+        if reference is not None:  # now, so that a model that cannot use them is refused before any charge
+            with messages.busy("Measuring the reference images"):
+                built.init(classifier.params)
+        return built
+
+    def _reference(self, classifier: Classifier, records: int) -> np.ndarray | None:
+        if self.reference_images is None:
+            return None
+        declared = self.declared_shares(classifier) is not None
+        if why_not := conditions.why_reference_is_unused(
+            classes=len(classifier.labels),
+            multi_label=classifier.multi_label,
+            shares_act=declared and not self._why_shares_are_unused(classifier, records),
+            may_have_batch_norm=parameters.has_batch_norm(classifier.params),
+        ):
+            messages.warn(f"--reference-images has no effect, because {why_not}")
+            return None
+        return public_images.reference(classifier, self.reference_images)
 
     def _named_adapter(self, classifier: Classifier, records: int) -> Adapter:
         privacy = self._privacy()
@@ -265,7 +301,7 @@ class AdaptOptions:
             trainable = classifier._network.early_norms()
         options: dict[str, Any] = {"multi_label": True} if classifier.multi_label else {}
         if self.fisher_images is not None:
-            options["fisher"] = public_fisher(classifier, Path(self.fisher_images), trainable)
+            options["fisher"] = public_images.fisher(classifier, Path(self.fisher_images), trainable)
         _, window = self.read_size_and_window(classifier, privacy)
         return adapter(
             classifier.apply,
@@ -299,8 +335,7 @@ class AdaptOptions:
                 "seeded": privacy.insecure_seed is not None,
             }
         limits: tuple[str, ...] = _NOT_COVERED[self.unit] + _NEVER_COVERED + also_not_covered
-        if self.fisher_images is not None:
-            limits += ("the images given as --fisher-images",)
+        limits += tuple(f"the images given as {flag}" for flag in self.public_folders)
         return PrivacyRecord(
             epsilon=epsilon,
             delta=self.delta,
@@ -316,19 +351,3 @@ def price_of(privacy: Privacy) -> Price | None:
     if isinstance(privacy, dp_jax.Gaussian) and privacy.noise_multiplier and privacy.insecure_seed is None:
         return Price.of_sums(privacy.noise_multiplier)
     return None
-
-
-def public_fisher(classifier: Classifier, folder: Path, trainable: Selector | None = None) -> Any:
-    """EATA's Fisher information, from a folder of public images."""
-    images = open_images(folder)
-    batching.require_readable(images, classifier)
-    # Shuffled, since a batch of one class has a far larger mean gradient than EATA's beta expects.
-    groups = batching.cut(batching.shuffled(images.files, insecure_seed=0), 64)
-    batches = batching.read(groups, classifier, 64, "Reading the public images")
-    return fisher_information(
-        classifier.apply,
-        classifier.params,
-        (batch.pixels[batch.readable] for batch in batches if batch.readable.any()),
-        trainable=trainable,
-        microbatch_size=batching.microbatch_size(classifier),
-    )

@@ -13,7 +13,7 @@ from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._default import class_offsets, entropy_steps, two_classes
-from tta_jax._default.parts_rule import PartsRule
+from tta_jax._default.parts_rule import PartsRule, Precision
 
 
 class Parts(NamedTuple):
@@ -58,15 +58,32 @@ class BalancingRule(PartsRule):
         self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
     ) -> tuple[Parts, jax.Array]:
         balance, norms = state.memory, self.norms(model)
-        # The trial offsets give a boundary that splits a screen's examples evenly, whatever their classes.
-        offsets = balance.trial - balance.applied if self._is_screen else 0.0
-        gradient, logits = entropy_steps.gradient(
-            model, state, example, self.classes, norms.gradient, offsets
-        )
+        gradient, logits = self.gradient(model, state, example, key)
         full = class_scores.class_logits(logits)
         excess, evidence = class_offsets.statistics(balance, full - balance.applied)
         parts = Parts(gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence)
         return parts, logits
+
+    def gradient(
+        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
+    ) -> tuple[Adapted, jax.Array]:
+        """The part of an example's contribution that moves the normalisation layers, and its logits."""
+        # The trial offsets give a boundary that splits a screen's examples evenly, whatever their classes.
+        offsets = state.memory.trial - state.memory.applied if self._is_screen else 0.0
+        return entropy_steps.gradient(
+            model, state, example, self.classes, self.norms(model).gradient, offsets
+        )
+
+    def descend(
+        self, model: PerExampleModel, state: AdapterState, gradient: Adapted, precision: Precision
+    ) -> AdapterState:
+        """The state after a step against the noisy mean of `gradient`."""
+        # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
+        radii = 2 if self.balanced and parameters.head_bias(model.params, self.classes) else 1
+        norm = self.norms(model).gradient
+        return state.replace(
+            adapted=entropy_steps.step(model, state, self.classes, gradient, norm, precision, radii)
+        )
 
     def update(self, model: PerExampleModel, state: AdapterState, mean: Parts) -> AdapterState:
         bias, norms = parameters.head_bias(model.params, self.classes), self.norms(model)
@@ -85,10 +102,9 @@ class BalancingRule(PartsRule):
         if self._is_screen:
             evenness = two_classes.evenness(mean.excess / norms.excess, precision.noise / norms.excess)
             gradient = optax.tree.scale(evenness, gradient)
-        # With the classes declared even, the histogram prevents collapse, so the parameters may go further.
-        radii = 2 if self.balanced and bias else 1
-        adapted = entropy_steps.step(model, state, self.classes, gradient, norms.gradient, precision, radii)
-        for name, source in bias.items():
-            offset = balance.applied if source.size > 1 else jnp.diff(balance.applied)
-            adapted[name] = source + offset
-        return optax.tree.cast_like(state.replace(adapted=adapted, memory=balance), state)
+        moved = self.descend(model, state, gradient, precision)
+        biases = {
+            name: source + (balance.applied if source.size > 1 else jnp.diff(balance.applied))
+            for name, source in bias.items()
+        }
+        return optax.tree.cast_like(moved.replace(adapted=moved.adapted | biases, memory=balance), state)

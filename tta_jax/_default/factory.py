@@ -1,6 +1,7 @@
 """Private adaptation whose settings follow from public facts alone."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,10 @@ from tta_jax._core.adapter import Adapter
 from tta_jax._core.parameters import PyTree, Selector
 from tta_jax._core.per_example_model import ApplyFn
 from tta_jax._core.per_example_rule import PerExampleRule
-from tta_jax._default import batch_norm, class_offsets, declared_shares, spread_rule, step_size
+from tta_jax._default import batch_norm, class_offsets, conditions, declared_shares, spread_rule, step_size
+from tta_jax._default.alignment.reference_images import ReferenceImages
+from tta_jax._default.alignment.rules import AligningBalancingRule, AligningRule
+from tta_jax._default.alignment.steps import AligningSteps
 from tta_jax._default.balancing_rule import BalancingRule
 from tta_jax._default.bounded_rule import BoundedRule
 from tta_jax._default.shares_rule import SharesRule
@@ -25,10 +29,11 @@ from tta_jax._default.two_classes import EvenBoundedRule
 from tta_jax._methods.method import FullMethod
 from tta_jax._methods.published import tent
 
-_CORRELATION = 0.9
+_LEAST_CORRELATION = 0.9  # for bounded Tent, whose early updates carry less noise with it
 _SHORT_CORRELATION = 0.5  # for noise that has only a few steps in which to cancel
-_FEW_CLASSES = 40
-_LEAST_UPDATES = 4
+_MOST_NOISE_FOR_BOTH = 3.0  # aligning and class balancing share the clip norm from about epsilon 3 up
+
+Settings = Callable[..., dict[str, Any]]  # from a window and a correlation to what every rule takes
 
 
 def default_adapter(
@@ -42,6 +47,7 @@ def default_adapter(
     balanced: bool = False,
     class_shares: Sequence[float] | np.ndarray | None = None,
     multi_label: bool = False,
+    reference: PyTree | None = None,
     trainable: Selector | None = None,
     microbatch_size: int | None = None,
     ghost_clipping: bool = True,
@@ -53,9 +59,10 @@ def default_adapter(
 
     With up to 40 classes and enough records, it evens out the predicted classes through the head's bias,
     if a private test finds that safe, and takes small entropy steps. With `class_shares`, it holds them near
-    those instead. With up to 40 labels of a multi-label model, it widens each label's logits. Otherwise it
-    is Tent with correlated noise. The parameters always stay within a public distance of the source model,
-    and everything that steers it passes through the one mechanism `adapter.privacy`.
+    those instead. With `reference`, it makes each layer's statistics on the stream like those on these
+    images. With up to 40 labels of a multi-label model, it widens each label's logits. Otherwise it is Tent
+    with correlated noise. The parameters always stay within a public distance of the source model, and all
+    that it learns from the stream passes through the one mechanism `adapter.privacy`.
 
     Args:
         apply_fn: As in `adapter`.
@@ -73,6 +80,10 @@ def default_adapter(
             each is its label's prevalence. They act through the head's bias, so they need one that
             `adapter.trainable_paths` lists, at most 40 classes, and one window of records.
         multi_label: Whether each logit is a yes or no of its own, read through a sigmoid.
+        reference: One batch of 64 or more PUBLIC examples from the model's own domain, as `apply_fn` takes
+            them. They need no labels, get no protection, and must not be in the stream. `init` measures the
+            model on up to 512 of them. They are used for 3 to 40 classes, and for more if the network has
+            batch normalisation. A declaration of shares or balance comes first. If unused, they warn.
         trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
         microbatch_size: As in `adapter`.
         ghost_clipping: As in `adapter`.
@@ -91,67 +102,13 @@ def default_adapter(
         microbatch_size=microbatch_size,
         insecure_seed=insecure_seed,
         ghost_clipping=ghost_clipping,
+        reference=reference,
     )
-    if class_shares is not None and (reason := _why_no_offsets(noise, records, classes, multi_label)):
+    if class_shares is not None and (
+        reason := conditions.why_no_offsets(noise, records, classes, multi_label)
+    ):
         warnings.warn(f"class_shares has no effect, because {reason}", stacklevel=2)
     return adapter
-
-
-def balances(noise_multiplier: float, records: int, classes: int) -> bool:
-    """Whether the stream is long enough, for its classes and noise, to learn class offsets."""
-    window = class_offsets.window(classes, noise_multiplier)
-    return classes <= _FEW_CLASSES and records >= _LEAST_UPDATES * window
-
-
-def least_records(noise_multiplier: float, classes: int) -> int:
-    """The length below which a stream is too short for the default to help, unless shares are declared.
-
-    With ten classes, the gains begin where class balancing does. More classes get the same figure: bounded
-    Tent helps a model of 1,000 on streams far shorter than four windows of class balancing.
-    """
-    return _LEAST_UPDATES * class_offsets.window(min(classes, 10), noise_multiplier)
-
-
-def why_shares_are_unused(
-    params: PyTree,
-    *,
-    noise_multiplier: float,
-    records: int,
-    classes: int,
-    multi_label: bool,
-    balanced: bool = False,
-) -> str | None:
-    """Why `class_shares`, or else `balanced`, cannot be used, as a clause to follow "because"; or None."""
-    if reason := _why_no_offsets(noise_multiplier, records, classes, multi_label, balanced):
-        return reason
-    if not parameters.head_bias(params, classes):
-        return f"no single dense layer of the model has a bias for its {_outputs(classes, multi_label)}"
-    return None
-
-
-def _why_no_offsets(
-    noise_multiplier: float, records: int, classes: int, multi_label: bool, balanced: bool = False
-) -> str | None:
-    """The reasons that hold whatever the model's layers are."""
-    if classes > _FEW_CLASSES:
-        return (
-            f"the model has {_outputs(classes, multi_label)}, and shares are used for at most {_FEW_CLASSES}"
-        )
-    least = _records_for_shares(noise_multiplier, classes)
-    if balanced:
-        least = _LEAST_UPDATES * class_offsets.window(classes, noise_multiplier)
-    if records < least:
-        return f"the stream has {records} records, and shares need {least} at this epsilon"
-    return None
-
-
-def _outputs(classes: int, multi_label: bool) -> str:
-    return f"{classes} {'labels' if multi_label else 'classes'}"
-
-
-def _records_for_shares(noise_multiplier: float, classes: int) -> int:
-    """One window, which for two classes is half as long, since each record measures both."""
-    return class_offsets.window(classes, noise_multiplier) // (2 if classes == 2 else 1)
 
 
 def build(
@@ -168,6 +125,7 @@ def build(
     ghost_clipping: bool = True,
     live: bool = False,
     class_shares: Sequence[float] | np.ndarray | None = None,
+    reference: PyTree | None = None,
 ) -> Adapter:
     """`default_adapter`, for a noise multiplier that is already known.
 
@@ -186,10 +144,21 @@ def build(
         if balanced:
             raise ValueError("balanced=True declares even shares, so give it or class_shares, not both")
         shares = declared_shares.checked(class_shares, classes, multi_label=multi_label)
-        if _why_no_offsets(noise_multiplier, records, classes, multi_label):
+        if conditions.why_no_offsets(noise_multiplier, records, classes, multi_label):
             shares = None
-        elif not multi_label and np.ptp(shares) == 0 and balances(noise_multiplier, records, classes):
+        elif (
+            not multi_label
+            and np.ptp(shares) == 0
+            and conditions.balances(noise_multiplier, records, classes)
+        ):
             shares, balanced = None, True
+
+    shares_act = shares is not None or (balanced and conditions.balances(noise_multiplier, records, classes))
+    unused = conditions.why_reference_is_unused(
+        classes=classes, multi_label=multi_label, shares_act=shares_act
+    )
+    if reference is not None and unused:
+        warnings.warn(f"reference has no effect, because {unused}", stacklevel=3)
 
     def settings(window: int, correlation: float = _SHORT_CORRELATION) -> dict[str, Any]:
         """What every rule takes."""
@@ -209,22 +178,55 @@ def build(
 
     window = class_offsets.window(classes, noise_multiplier)
     rule: PerExampleRule
-    if multi_label and classes <= _FEW_CLASSES:
+    if reference is not None and not unused:
+        images = ReferenceImages.of(reference, microbatch_size)
+        rule = _aligning(settings, apply_fn, images, noise_multiplier, records, classes, live)
+    elif multi_label and classes <= conditions.FEW_CLASSES:
         rule = _spread(settings(window), records, classes, shares)
     elif shares is not None and classes == 2:
-        rule = _spread(settings(_records_for_shares(noise_multiplier, 2)), records, 1, shares[1:])
+        rule = _spread(settings(conditions.records_for_shares(noise_multiplier, 2)), records, 1, shares[1:])
     elif shares is not None:
         rule = SharesRule(shares=shares, **settings(window))
-    elif balances(noise_multiplier, records, classes):
+    elif conditions.balances(noise_multiplier, records, classes):
         rule = BalancingRule(classes=classes, balanced=balanced, **settings(window))
     elif classes == 2 and not balanced:
         common = settings(step_size.RECORDS_PER_UPDATE)
         rule = EvenBoundedRule(tent=_bounded_tent(common, records, classes, multi_label, live), **common)
     else:
-        common = settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else _CORRELATION)
-        rule = _bounded_tent(common, records, classes, multi_label, live)
+        rule = _bounded_tent(_for_tent(settings, records, live), records, classes, multi_label, live)
     privacy = rule.privacy
     return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
+
+
+def _for_tent(settings: Settings, records: int, live: bool) -> dict[str, Any]:
+    response = step_size.sgd_response(math.ceil(records / step_size.RECORDS_PER_UPDATE))
+    correlation = max(_LEAST_CORRELATION, step_size.best_correlation(response))
+    return settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else correlation)
+
+
+def _aligning(
+    settings: Settings,
+    apply_fn: ApplyFn,
+    images: ReferenceImages,
+    noise_multiplier: float,
+    records: int,
+    classes: int,
+    live: bool,
+) -> PerExampleRule:
+    if noise_multiplier <= _MOST_NOISE_FOR_BOTH and conditions.balances(noise_multiplier, records, classes):
+        window = class_offsets.window(classes, noise_multiplier)
+        steps = AligningSteps(apply_fn, images, math.ceil(records / window))
+        return AligningBalancingRule(steps=steps, classes=classes, balanced=False, **settings(window))
+    steps = AligningSteps(apply_fn, images, math.ceil(records / step_size.RECORDS_PER_UPDATE))
+    if classes <= conditions.FEW_CLASSES:
+        correlation = _SHORT_CORRELATION if live else step_size.best_correlation(steps.response())
+        common = settings(step_size.RECORDS_PER_UPDATE, correlation)
+        return AligningRule(steps=steps, without_batch_norm=None, **common)
+    # Whether the network has batch normalisation shows only in `init`, so both rules share Tent's mechanism.
+    common = _for_tent(settings, records, live)
+    return AligningRule(
+        steps=steps, without_batch_norm=_bounded_tent(common, records, classes, False, live), **common
+    )
 
 
 def _spread(common: dict[str, Any], records: int, labels: int, prevalences: np.ndarray | None) -> SpreadRule:

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 import dp_jax
+from dp_jax._shared import deviation_of_sum
 from tta_jax._core.parameters import Adapted
 
 CLIP_NORM = 0.1  # so small that nearly every gradient is clipped, and only its direction counts
@@ -18,7 +19,7 @@ RECORDS_PER_UPDATE = 64
 # The first is for 1,024 records whose gradients all agree, and grows with the root of the stream's length.
 _MAX_DRIFT_FROM_GRADIENTS = 0.022
 _MAX_DRIFT_FROM_NOISE = 0.02
-_MAX_UPDATES = 10**6  # longer streams get the same rate as this
+MAX_UPDATES = 10**6  # longer streams get the same rate as this
 
 
 def sgd(
@@ -28,21 +29,33 @@ def sgd(
 
     `gradient_drift` multiplies the first limit.
     """
-    updates = min(math.ceil(records / mechanism.batch_size), _MAX_UPDATES)
-    # How far a unit gradient has moved the parameters after 1, 2, ... updates.
-    response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
+    response = sgd_response(math.ceil(records / mechanism.batch_size))
     by_path = gradient_drift * _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
     by_noise = math.inf
     if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
-        mixed = np.convolve(response, [1, -mechanism.correlation])[:updates]
-        spread = np.linalg.norm(mixed) / math.sqrt(1 - mechanism.correlation**2)
-        by_noise = _MAX_DRIFT_FROM_NOISE * mechanism.batch_size / (mechanism.noise_multiplier * float(spread))
+        by_noise = _MAX_DRIFT_FROM_NOISE / deviation_of_sum(mechanism, response[::-1])
 
     def scale(direction: optax.Updates, _: optax.Params) -> optax.Updates:
         rate = min(by_path * math.sqrt(optax.tree.size(direction)), by_noise) / mechanism.clip_norm
         return optax.tree.scale(float(rate), direction)
 
     return optax.chain(optax.sgd(1.0, MOMENTUM), optax.stateless(scale))
+
+
+def sgd_response(updates: int) -> np.ndarray:
+    """How far a unit gradient has moved the parameters after 1, 2, ... updates, at a rate of 1."""
+    return (1 - MOMENTUM ** np.arange(1, min(updates, MAX_UPDATES) + 1)) / (1 - MOMENTUM)
+
+
+def best_correlation(response: np.ndarray) -> float:
+    """The correlation that leaves the least noise in the last parameters, to three decimals.
+
+    A correlation L leaves the variance (a + (a - c) L^2 - 2 b L) / (1 - L^2), with the sums below.
+    """
+    a, b, c = response @ response, response[1:] @ response[:-1], response[-1] ** 2
+    candidates = np.arange(1000) / 1000
+    variances = (a + (a - c) * candidates**2 - 2 * b * candidates) / (1 - candidates**2)
+    return float(candidates[variances.argmin()])
 
 
 def clipped_and_weighted(gradient: Adapted, clip_norm: float, weight: jax.Array) -> Adapted:

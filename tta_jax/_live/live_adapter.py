@@ -48,6 +48,7 @@ class LiveAdapter:
         records: About how many recent images the model should reflect. It sets the step size.
         balanced: Declares that the classes are about equally common.
         class_shares: Declares how common each class is, by label or in a table.
+        reference_images: As in `dp-tta adapt --reference-images`. They are public, so never submit one.
         trainable: Patterns for the parameters to adapt, as in `dp-tta adapt --trainable`.
         precision: As in `dp-tta adapt --precision`.
         ledger: A ledger's file. Each id is charged before it is learned from, and one that cannot afford that
@@ -68,6 +69,7 @@ class LiveAdapter:
         records: int = 3000,
         balanced: bool = False,
         class_shares: str | Path | Mapping[str, float] | None = None,
+        reference_images: str | Path | None = None,
         trainable: Sequence[str] | None = None,
         precision: str = "auto",
         ledger: str | Path | None = None,
@@ -81,6 +83,7 @@ class LiveAdapter:
             delta=delta,
             balanced=balanced,
             class_shares=class_shares,
+            reference_images=reference_images,
             trainable=trainable,
             precision=precision,
             insecure_seed=insecure_seed,

@@ -194,6 +194,9 @@ def test_every_method_reports_the_mechanism_that_it_uses(golden, method):
         (["--epsilon", 1, "--report", "out/report.png"], {}, "not private"),
         (["--epsilon", 1, "--report", "report.doc"], {}, "must end in"),
         (["--epsilon", 1, "--method", "eata", "--fisher-images", "photos/cat"], {}, "without noise"),
+        (["--epsilon", 1, "--reference-images", "photos/cat"], {}, "among the --reference-images"),
+        (["--epsilon", 1, "--reference-images", "nowhere"], {}, "nowhere does not exist"),
+        (["--epsilon", 1, "--reference-images", "broken", "--method", "tent"], {}, "default method only"),
     ],
 )
 def test_a_mistake_is_one_message_before_any_work(adapt, tmp_path, monkeypatch, options, where, cause):

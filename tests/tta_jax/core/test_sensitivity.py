@@ -14,6 +14,7 @@ from tta_jax._core import parameters
 pytestmark = pytest.mark.optimised
 
 GAUSSIAN = dp_jax.Gaussian(clip_norm=0.1, noise_multiplier=1.0, batch_size=64)
+REFERENCE = np.random.default_rng(3).normal(size=(64, 4, 4, 1))
 
 
 def published(method):
@@ -42,6 +43,8 @@ ADAPTERS = {
     "default, short stream, batch norm": default(records=200),
     "default, few classes, batch norm": default(records=5000),
     "default, shares": default(records=5000, class_shares=[0.6, 0.3, 0.08, 0.02]),
+    "default, reference": default(records=5000, reference=REFERENCE),
+    "default, reference, short stream": default(records=200, reference=REFERENCE),
     "default, multi-label": default(3, records=5000, multi_label=True),
     "default, multi-label, shares": default(3, records=5000, multi_label=True, class_shares=[0.6, 0.3, 0.02]),
     "default, two classes": default(2, records=5000),
@@ -87,8 +90,9 @@ def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_els
         state, _ = adapter.step(tiny.params, state, batch)
         return state, state
 
+    start = adapter.init(tiny.params)
     # In turn, since the lanes of a vmap need not round alike.
-    states = jax.lax.map(lambda stream: jax.lax.scan(step, adapter.init(tiny.params), stream)[1], streams)
+    states = jax.lax.map(lambda stream: jax.lax.scan(step, start, stream)[1], streams)
 
     public = rows(states.replace(mechanism=None, window=states.window.erased()))
     np.testing.assert_array_equal(public, np.broadcast_to(public[0], public.shape))

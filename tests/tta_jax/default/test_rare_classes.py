@@ -13,7 +13,7 @@ import pytest
 
 import dp_jax
 import tta_jax
-from tta_jax._default import factory
+from tta_jax._default import conditions
 
 GAP = 3.0  # between the means of a label's two clusters, in standard deviations
 PREVALENCES = (0.02, 0.1, 0.3)
@@ -164,7 +164,7 @@ def test_shares_are_said_to_be_unused_exactly_where_they_change_nothing(classes,
     shares = np.arange(1, classes + 1) / np.arange(1, classes + 1).sum()
     with pytest.warns(UserWarning, match=reason) if reason and has_bias else contextlib.nullcontext():
         adapter = build(classes=classes, records=records, class_shares=shares)
-    found = factory.why_shares_are_unused(
+    found = conditions.why_shares_are_unused(
         params,
         noise_multiplier=adapter.privacy.noise_multiplier,
         records=records,
@@ -177,7 +177,7 @@ def test_shares_are_said_to_be_unused_exactly_where_they_change_nothing(classes,
 
 def test_a_declared_balance_needs_a_longer_stream_than_shares():
     why = functools.partial(
-        factory.why_shares_are_unused, yes_or_no([0.1]), noise_multiplier=1.0, classes=2, multi_label=False
+        conditions.why_shares_are_unused, yes_or_no([0.1]), noise_multiplier=1.0, classes=2, multi_label=False
     )
     assert why(records=511) is why(records=512, balanced=True) is None
     assert "need 512" in why(records=511, balanced=True)

@@ -1,0 +1,1 @@
+"""The default with reference images: make the activations of the stream look like theirs."""

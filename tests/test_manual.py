@@ -215,6 +215,6 @@ def test_how_many_images_class_balancing_takes(epsilon):
         adapter = tta_jax.default_adapter(np.dot, epsilon=epsilon, delta=1e-6, records=records, classes=10)
         return adapter.privacy.correlation
 
-    pattern = r"for bounded Tent at least ([\d.]+)\. Elsewhere it is ([\d.]+),"
+    pattern = r"is ([\d.]+) for bounded Tent on three or more classes\. Elsewhere it is ([\d.]+),"
     stated = re.search(pattern, text_of("docs/methods/default-adapter")).groups()
     assert stated == (str(correlation(images - 1)), str(correlation(images)))

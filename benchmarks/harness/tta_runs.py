@@ -84,7 +84,7 @@ class Runner:
     folder: Path
     fisher: Callable[[Setting], Any] = lambda _: None
     microbatch_size: int | None = None
-    reference: Callable[[], np.ndarray] | None = None
+    reference: Callable[[], np.ndarray | None] = lambda: None
 
     def __post_init__(self) -> None:
         self._compiled = functools.cache(self._compile)

@@ -261,8 +261,9 @@ class AdaptOptions:
             noise_multiplier=self._noise_for(1 - self._verdict_share),
             records=records,
             classes=len(classifier.labels),
-            balanced=self.balanced,
-            class_shares=self.class_shares,
+            # Reference images are read only if a declaration cannot act.
+            balanced=self.balanced and reference is None,
+            class_shares=self.class_shares if reference is None else None,
             live=live,
             multi_label=classifier.multi_label,
             trainable=self._selector(classifier),

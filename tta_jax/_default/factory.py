@@ -29,7 +29,7 @@ from tta_jax._default.two_classes import EvenBoundedRule
 from tta_jax._methods.method import FullMethod
 from tta_jax._methods.published import tent
 
-_LEAST_CORRELATION = 0.9  # for bounded Tent, whose early updates carry less noise with it
+_CORRELATION = 0.9  # a long stream could cancel more with a larger one, but each restart would cost more
 _SHORT_CORRELATION = 0.5  # for noise that has only a few steps in which to cancel
 _MOST_NOISE_FOR_BOTH = 3.0  # aligning and class balancing share the clip norm from about epsilon 3 up
 
@@ -193,15 +193,10 @@ def build(
         common = settings(step_size.RECORDS_PER_UPDATE)
         rule = EvenBoundedRule(tent=_bounded_tent(common, records, classes, multi_label, live), **common)
     else:
-        rule = _bounded_tent(_for_tent(settings, records, live), records, classes, multi_label, live)
+        common = settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else _CORRELATION)
+        rule = _bounded_tent(common, records, classes, multi_label, live)
     privacy = rule.privacy
     return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
-
-
-def _for_tent(settings: Settings, records: int, live: bool) -> dict[str, Any]:
-    response = step_size.sgd_response(math.ceil(records / step_size.RECORDS_PER_UPDATE))
-    correlation = max(_LEAST_CORRELATION, step_size.best_correlation(response))
-    return settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else correlation)
 
 
 def _aligning(
@@ -218,12 +213,12 @@ def _aligning(
         steps = AligningSteps(apply_fn, images, math.ceil(records / window))
         return AligningBalancingRule(steps=steps, classes=classes, balanced=False, **settings(window))
     steps = AligningSteps(apply_fn, images, math.ceil(records / step_size.RECORDS_PER_UPDATE))
+    correlation = _SHORT_CORRELATION if live else _CORRELATION
     if classes <= conditions.FEW_CLASSES:
-        correlation = _SHORT_CORRELATION if live else step_size.best_correlation(steps.response())
-        common = settings(step_size.RECORDS_PER_UPDATE, correlation)
+        common = settings(step_size.RECORDS_PER_UPDATE, min(correlation, steps.best_correlation()))
         return AligningRule(steps=steps, without_batch_norm=None, **common)
     # Whether the network has batch normalisation shows only in `init`, so both rules share Tent's mechanism.
-    common = _for_tent(settings, records, live)
+    common = settings(step_size.RECORDS_PER_UPDATE, correlation)
     return AligningRule(
         steps=steps, without_batch_norm=_bounded_tent(common, records, classes, False, live), **common
     )

@@ -29,7 +29,9 @@ def sgd(
 
     `gradient_drift` multiplies the first limit.
     """
-    response = sgd_response(math.ceil(records / mechanism.batch_size))
+    updates = min(math.ceil(records / mechanism.batch_size), MAX_UPDATES)
+    # How far a unit gradient has moved the parameters after 1, 2, ... updates.
+    response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
     by_path = gradient_drift * _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
     by_noise = math.inf
     if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
@@ -40,22 +42,6 @@ def sgd(
         return optax.tree.scale(float(rate), direction)
 
     return optax.chain(optax.sgd(1.0, MOMENTUM), optax.stateless(scale))
-
-
-def sgd_response(updates: int) -> np.ndarray:
-    """How far a unit gradient has moved the parameters after 1, 2, ... updates, at a rate of 1."""
-    return (1 - MOMENTUM ** np.arange(1, min(updates, MAX_UPDATES) + 1)) / (1 - MOMENTUM)
-
-
-def best_correlation(response: np.ndarray) -> float:
-    """The correlation that leaves the least noise in the last parameters, to three decimals.
-
-    A correlation L leaves the variance (a + (a - c) L^2 - 2 b L) / (1 - L^2), with the sums below.
-    """
-    a, b, c = response @ response, response[1:] @ response[:-1], response[-1] ** 2
-    candidates = np.arange(1000) / 1000
-    variances = (a + (a - c) * candidates**2 - 2 * b * candidates) / (1 - candidates**2)
-    return float(candidates[variances.argmin()])
 
 
 def clipped_and_weighted(gradient: Adapted, clip_norm: float, weight: jax.Array) -> Adapted:

@@ -1,6 +1,7 @@
 """A classifier for a service, which adapts to the images that it is asked about."""
 
 import contextlib
+import hashlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from PIL import Image
 
 from _dp_io import checks, messages, record_ids
 from accounting._shared import LedgerOptions, Mark, chains, charged
-from tta_jax._commands import earlier_runs, outputs, predicting
+from tta_jax._commands import earlier_runs, outputs, predicting, public_images
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
 from tta_jax._images import batching
@@ -48,7 +49,7 @@ class LiveAdapter:
         records: About how many recent images the model should reflect. It sets the step size.
         balanced: Declares that the classes are about equally common.
         class_shares: Declares how common each class is, by label or in a table.
-        reference_images: As in `dp-tta adapt --reference-images`. They are public, so never submit one.
+        reference_images: As in `dp-tta adapt --reference-images`. Submitting one causes a warning.
         trainable: Patterns for the parameters to adapt, as in `dp-tta adapt --trainable`.
         precision: As in `dp-tta adapt --precision`.
         ledger: A ledger's file. Each id is charged before it is learned from, and one that cannot afford that
@@ -108,6 +109,8 @@ class LiveAdapter:
         ledger_options.require_guarantee(options.price is not None and (parent is None or parent.private))
         options.warn_of_little_use(classifier, records)
         self._adapter = options.adapter_for(classifier, records, live=True)
+        public = public_images.reference(classifier, reference_images) if reference_images else ()
+        self._public_digests = set(map(_digest, public))
         privacy = options.record(self._adapter, also_not_covered=_NOT_COVERED)
 
         pinned = {"command": "live", **options.pinned(classifier, parent), "records": records}
@@ -222,6 +225,8 @@ class LiveAdapter:
                 messages.warn(f"cannot read the image {name!r}: {result}")
             else:
                 pixels = result
+                if self._public_digests and _digest(pixels) in self._public_digests:
+                    messages.warn(f"the image {name!r} is also a reference image, so it has no protection")
         finally:
             decoded.set_result(pixels)
         return pixels
@@ -254,6 +259,10 @@ class LiveAdapter:
             raise ValueError("this LiveAdapter is closed")
         if os.getpid() != self._process:  # both processes would hold one key, and add the same noise
             raise ValueError("this LiveAdapter was opened before a fork; open it in the process that serves")
+
+
+def _digest(pixels: np.ndarray) -> bytes:
+    return hashlib.sha256(pixels.astype(np.float32).tobytes()).digest()
 
 
 def _in_powers_of_two(count: int, most: int) -> Iterator[slice]:

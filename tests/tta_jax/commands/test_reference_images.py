@@ -68,13 +68,17 @@ def test_a_run_undoes_the_shift_pays_once_and_pins_its_reference_images(tmp_path
         tta_jax.adapt_folder("photos", reference_images="public", **MODEL, **options)
 
 
-def test_a_service_undoes_the_shift_and_cannot_drop_its_reference_images():
-    with tta_jax.LiveAdapter("state", epsilon=10, reference_images="public", **MODEL) as live:
+def test_a_service_undoes_the_shift_and_cannot_drop_its_reference_images(capsys):
+    # Balance cannot act on 50 classes, so it does not displace the reference images.
+    with tta_jax.LiveAdapter("state", epsilon=10, balanced=True, reference_images="public", **MODEL) as live:
         live.predict(DIM)
         live.export("out")
+        assert "no protection" not in capsys.readouterr().err
+        live.predict([Image.open("public/7.png")])
+        assert "no protection" in capsys.readouterr().err
     assert error_on_dim_images("out") < 0.8
     with pytest.raises(ValueError, match="differs in its reference_images"):
-        tta_jax.LiveAdapter("state", epsilon=10, **MODEL)
+        tta_jax.LiveAdapter("state", epsilon=10, balanced=True, **MODEL)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import pytest
 import dp_jax
 import tta_jax
 from dp_jax._shared import deviation_of_sum
-from tta_jax._default import step_size
-from tta_jax._default.alignment import distance, steps
+from tta_jax._default.alignment import steps
 from tta_jax._default.alignment.reference_images import ReferenceImages
 
 # Four classes of eight positions in four channels, and their Bayes classifier.
@@ -36,8 +35,8 @@ def build(epsilon=10.0, apply_fn=apply, **options):
 
 
 @functools.cache
-def compiled(epsilon):
-    adapter = build(epsilon)
+def compiled(epsilon, classes=4):
+    adapter = build(epsilon, classes=classes)
     scan = jax.jit(lambda p, state, xs: jax.lax.scan(functools.partial(adapter.step, p), state, xs))
     return adapter, lambda stream, params=PARAMS: scan(params, adapter.init(params), stream)
 
@@ -54,16 +53,16 @@ def test_it_undoes_a_shift_and_leaves_a_clean_stream_alone(epsilon):
     assert accuracy(run(clean * GAIN + OFFSET)[1], labels) > best - 0.03
 
 
-def test_comparing_within_classes_spares_a_stream_of_uneven_classes_most_of_the_harm(monkeypatch):
+def test_comparing_within_classes_spares_a_stream_of_uneven_classes_most_of_the_harm():
     """Some harm remains, because a misclassified example is compared with the wrong class."""
     clean, labels = sample((100, 64), (0.85, 0.15, 0, 0))
 
-    def loss(run):
-        return accuracy(clean.mean(axis=2), labels) - accuracy(run(clean)[1], labels)
-
-    within_classes = loss(compiled(1.0)[1])
-    monkeypatch.setattr(distance, "FEW_CLASSES", 1)
-    assert within_classes < min(0.02, loss(compiled.__wrapped__(1.0)[1]) / 10)
+    best = accuracy(clean.mean(axis=2), labels)
+    within_classes = best - accuracy(compiled(1.0)[1](clean)[1], labels)
+    # The same classifier with each logit twelve times over, so that its classes are pooled.
+    many = {"norm": PARAMS["norm"] | {"var": jnp.ones(4)}, "head": {"kernel": np.tile(8 * MEANS, 12)}}
+    pooled = best - accuracy(compiled(1.0, 48)[1](clean, many)[1][..., :4], labels)
+    assert within_classes < min(0.02, pooled / 10)
 
 
 def test_it_finds_the_parameters_that_invert_the_shift():
@@ -104,11 +103,14 @@ def test_the_reference_images_are_measured_once_and_a_state_may_be_donated(monke
     assert adapter.reset(PARAMS, adapter.init(PARAMS)).optimizer.calibration.stiffness == stiffness > 0
 
 
-def test_a_model_whose_adapted_layers_do_nothing_stays_as_it_is():
-    params = PARAMS | {"head": {"kernel": 0 * MEANS}}
-    adapter, run = compiled(10.0)
-    state, _ = run(sample((100, 64))[0], params)
-    jax.tree.map(np.testing.assert_allclose, adapter.merge(params, state), params)
+def test_with_nothing_to_align_it_refuses():
+    with pytest.raises(ValueError, match="nothing to align"):
+        build(reference=np.tile(sample((1,))[0], (64, 1, 1))).init(PARAMS)
+
+
+def test_batches_far_larger_than_a_window_do_not_overshoot():
+    (_, run), (clean, labels) = compiled(1.0), sample((100, 1280))
+    assert accuracy(run(clean)[1], labels) > accuracy(clean.mean(axis=2), labels) - 0.01
 
 
 @pytest.mark.parametrize(
@@ -158,13 +160,13 @@ def test_each_batch_of_reference_images_spans_a_sorted_set(count, used):
     assert (np.ptp(batches, axis=1) > 0.9 * count).all()
 
 
-@pytest.mark.parametrize(
-    "response", [step_size.sgd_response(781), steps.AligningSteps(None, None, 50).response()]
-)
-def test_no_other_correlation_leaves_less_noise(response):
+@pytest.mark.parametrize("updates", [4, 50])
+def test_no_other_correlation_leaves_less_noise(updates):
+    aligning = steps.AligningSteps(apply, None, updates)
+
     def noise(correlation):
         mechanism = dp_jax.Gaussian(clip_norm=1, noise_multiplier=1, batch_size=1, correlation=correlation)
-        return deviation_of_sum(mechanism, response[::-1])
+        return deviation_of_sum(mechanism, aligning.response()[::-1])
 
-    best = step_size.best_correlation(response)
+    best = aligning.best_correlation()
     assert noise(best) < min(map(noise, (0, 0.5, 0.9, best - 0.002, best + 0.002)))

@@ -42,7 +42,8 @@ def calibrate(model: PerExampleModel, source: Adapted, images: ReferenceImages) 
     layers, logits = jax.tree.map(lambda *parts: jnp.concatenate(parts), *observed)
     groups = jax.vmap(distance.groups)(logits)
 
-    targets = Targets(*_expected_and_spreads(groups, layers), optax.tree.ones_like(source))
+    expected, spreads = _expected_and_spreads(groups, layers)
+    targets = Targets(expected, spreads, optax.tree.ones_like(source))
     targets = targets._replace(units=_units(directions(source, first, targets)[0]))
     sums = [_sum_by_group(*directions(source, batch, targets)) for batch in images.batches]
 

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from dp_jax._shared import clip_and_sum
@@ -51,6 +52,8 @@ class AligningRule(PerExampleRule):
     def update(self, model: PerExampleModel, state: AdapterState, mean: Adapted) -> AdapterState:
         if other := self._stand_in(state):
             return other.update(model, state, mean)
+        if state.window:  # a large batch overfills it, and a longer step would be unstable
+            mean = optax.tree.scale(jnp.minimum(1, self.privacy.batch_size / state.window.filled), mean)
         return self.steps.descend(model, state, mean, self.privacy, self.privacy.clip_norm)
 
 

@@ -55,8 +55,14 @@ class AligningSteps:
             if list(map(id, last_leaves)) == list(map(id, leaves)):
                 return calibration
         calibration = calibrate(PerExampleModel(self.apply_fn, params), source, self.images)
-        if not isinstance(calibration.stiffness, jax.core.Tracer):
-            self._last[:] = [(leaves, calibration)]
+        if isinstance(calibration.stiffness, jax.core.Tracer):
+            return calibration
+        if not calibration.stiffness > 0:
+            raise ValueError(
+                "the reference images give nothing to align with: they are all the same, or the adapted "
+                "parameters do not change the model's output"
+            )
+        self._last[:] = [(leaves, calibration)]
         return calibration
 
     def gradient(
@@ -99,8 +105,18 @@ class AligningSteps:
         ages = np.arange(1, min(self.updates, step_size.MAX_UPDATES) + 1)
         return (1 - _MOMENTUM) * (kept**ages - _MOMENTUM**ages) / (kept - _MOMENTUM)
 
+    def best_correlation(self) -> float:
+        """The correlation that leaves the least noise in the last parameters, to three decimals.
+
+        A correlation L leaves the variance (a + (a - c) L^2 - 2 b L) / (1 - L^2), with the sums below.
+        """
+        response, candidates = self.response(), np.arange(1000) / 1000
+        a, b, c = response @ response, response[1:] @ response[:-1], response[-1] ** 2
+        variances = (a + (a - c) * candidates**2 - 2 * b * candidates) / (1 - candidates**2)
+        return float(candidates[variances.argmin()])
+
 
 def _rate(calibration: Calibration, noise: float) -> jax.Array:
-    """The largest rate that is stable and keeps the noise small. It is 0 if the probes moved nothing."""
+    """The largest rate that is stable and keeps the noise small. It is 0 if the probes failed under `jit`."""
     inverse = jnp.maximum(calibration.stiffness / _STEP, calibration.fragility * noise / _CHANGE_FROM_NOISE)
     return jnp.where(inverse > 0, 1 / inverse, 0)

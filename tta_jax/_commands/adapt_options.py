@@ -288,7 +288,13 @@ class AdaptOptions:
         ):
             messages.warn(f"--reference-images has no effect, because {why_not}")
             return None
-        return public_images.reference(classifier, self.reference_images)
+        images = public_images.reference(classifier, self.reference_images)
+        if len(classifier.labels) > conditions.FEW_CLASSES:
+            messages.warn(
+                f"with over {conditions.FEW_CLASSES} classes, --reference-images can do harm unless they "
+                "have about the same mix of classes as the stream"
+            )
+        return images
 
     def _named_adapter(self, classifier: Classifier, records: int) -> Adapter:
         privacy = self._privacy()

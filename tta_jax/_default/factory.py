@@ -83,7 +83,8 @@ def default_adapter(
         reference: One batch of 64 or more PUBLIC examples from the model's own domain, as `apply_fn` takes
             them. They need no labels, get no protection, and must not be in the stream. `init` measures the
             model on up to 512 of them. They are used for 3 to 40 classes, and for more if the network has
-            batch normalisation. A declaration of shares or balance comes first. If unused, they warn.
+            batch normalisation; with so many, their mix of classes must be like the stream's. A declaration
+            of shares or balance comes first. If unused, they warn.
         trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
         microbatch_size: As in `adapter`.
         ghost_clipping: As in `adapter`.

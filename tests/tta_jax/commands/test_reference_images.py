@@ -71,6 +71,7 @@ def test_a_run_undoes_the_shift_pays_once_and_pins_its_reference_images(tmp_path
 def test_a_service_undoes_the_shift_and_cannot_drop_its_reference_images(capsys):
     # Balance cannot act on 50 classes, so it does not displace the reference images.
     with tta_jax.LiveAdapter("state", epsilon=10, balanced=True, reference_images="public", **MODEL) as live:
+        assert "same mix of classes" in capsys.readouterr().err
         live.predict(DIM)
         live.export("out")
         assert "no protection" not in capsys.readouterr().err

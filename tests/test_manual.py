@@ -86,7 +86,9 @@ def _files(_workplace, monkeypatch, trained):
     def train_once(data, **options):
         key = tuple(options.get(name) for name in ("encoder", "release_epsilon", "train_epsilon"))
         if key not in trained:
-            trained[key] = train(data, **options | {"epochs": 1})
+            # Some draws leave so small a model unable to tell its classes apart, and `count` refuses that.
+            seed = None if options.get("train_epsilon") else 0
+            trained[key] = train(data, **options | {"epochs": 1, "insecure_seed": seed})
         return trained[key]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: str(TINY[name]))

@@ -58,14 +58,14 @@ class BalancingRule(PartsRule):
         self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
     ) -> tuple[Parts, jax.Array]:
         balance, norms = state.memory, self.norms(model)
-        gradient, logits = self.gradient(model, state, example, key)
+        gradient, logits = self.gradient(model, state, example)
         full = class_scores.class_logits(logits)
         excess, evidence = class_offsets.statistics(balance, full - balance.applied)
         parts = Parts(gradient, excess * norms.excess, None if self.balanced else evidence * norms.evidence)
         return parts, logits
 
     def gradient(
-        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
+        self, model: PerExampleModel, state: AdapterState, example: PyTree
     ) -> tuple[Adapted, jax.Array]:
         """The part of an example's contribution that moves the normalisation layers, and its logits."""
         # The trial offsets give a boundary that splits a screen's examples evenly, whatever their classes.

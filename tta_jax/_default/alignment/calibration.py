@@ -82,7 +82,8 @@ def _units(directions: Adapted) -> Adapted:
 
 @jax.jit
 def _sum_by_group(directions: Adapted, logits: jax.Array) -> Adapted:
-    return jax.tree.map(lambda x: jnp.tensordot(jax.vmap(distance.groups)(logits).T, x, 1), directions)
+    groups = jax.vmap(distance.groups)(logits)
+    return jax.tree.map(lambda x: jnp.tensordot(groups.T, x, 1), directions)
 
 
 def _mean_by_group(groups: jax.Array, sums: jax.Array) -> jax.Array:

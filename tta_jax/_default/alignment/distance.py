@@ -36,8 +36,9 @@ def direction(
 
     def squared_distance(point: Adapted) -> tuple[jax.Array, jax.Array]:
         layers, logits = activations.statistics(model, point, example)
+        membership = groups(logits)
         gaps = [
-            (layer - groups(logits) @ expected) / spread
+            (layer - membership @ expected) / spread
             for layer, expected, spread in zip(layers, targets.expected, targets.spreads, strict=True)
         ]
         return jnp.sum(jnp.concatenate(gaps) ** 2), logits

@@ -75,7 +75,7 @@ class AligningBalancingRule(BalancingRule):
         return adapted, self.steps.start(params, moving), balance
 
     def gradient(
-        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
+        self, model: PerExampleModel, state: AdapterState, example: PyTree
     ) -> tuple[Adapted, jax.Array]:
         return self.steps.gradient(model, state, example, self.norms(model).gradient)
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from jax._src import compiler
 from jax.extend.core import Primitive
@@ -60,13 +61,18 @@ compiler.backend_compile_and_load = _reusing_programs(compiler.backend_compile_a
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Unless a test is marked `optimised`, it and its child processes compile about five times as fast."""
+    """Makes each test repeatable, and quick to compile.
+
+    The operating system's entropy is a stream seeded by the test's name, so no test passes or fails by
+    luck. Unless the test is marked `optimised`, it and its child processes compile about five times as fast.
+    """
     usual = compiler.get_compile_options
 
     def quick(*arguments, env_options_overrides=None, **options):
         return usual(*arguments, env_options_overrides=QUICK | (env_options_overrides or {}), **options)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "urandom", np.random.default_rng(list(item.nodeid.encode())).bytes)
         if not item.get_closest_marker("optimised"):
             patch.setattr(compiler, "get_compile_options", quick)
             patch.setenv("XLA_FLAGS", " ".join(f"--{name}={value}".lower() for name, value in QUICK.items()))

@@ -133,7 +133,6 @@ class Receiver:
             label_column=self._label_column,
             linear=self._linear,
             clean_inputs=self.clean_inputs,
-            counted=tuple(self._counters),
         )
         with files.staged(Path(folder)) as draft:
             draft.mkdir()
@@ -197,11 +196,15 @@ def _named_fields(counters: Mapping[int, Counter]) -> Any:
 def _read_counters(
     path: Path, settings: stored_settings.ReceiverSettings, task: _tasks.Task
 ) -> dict[int, Counter]:
+    """Those that the file holds. A task has none if its vectors do not tell its classes apart."""
+    if not path.exists():
+        return {}
+    counted = {name.partition("/")[0] for name in checkpoints.read_tensors(path)[0]}
     size, classes = settings.slots * settings.dim, [each.outputs for each in _tasks.each_task(task)]
     like = {
         place: Counter(np.zeros((size, count)), np.zeros(count), np.zeros((count, count)))
         for place, count in enumerate(classes)
-        if place in settings.counted
+        if str(place) in counted
     }
-    stored = tensor_map.read_variables(path, _named_fields(like)) if like else {}
+    stored = tensor_map.read_variables(path, _named_fields(like))
     return {place: Counter(**jax.device_get(stored[str(place)])) for place in like}

@@ -50,7 +50,6 @@ class ReceiverSettings(msgspec.Struct, kw_only=True, omit_defaults=True):
     label_column: str | tuple[str, ...] | None = None  # of a receiver's own labels
     linear: bool = False
     clean_inputs: bool = False
-    counted: tuple[NonNegative, ...] = ()  # the places of the tasks that have a `Counter`
 
 
 def write(path: Path, settings: msgspec.Struct, other_keys: Mapping[str, Any]) -> None:

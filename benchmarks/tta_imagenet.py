@@ -1,9 +1,9 @@
 """The protocol of DP-TTA (arXiv 2606.01908) on ImageNet-C and ImageNet-R, with its settings. It resumes."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +11,13 @@ import numpy as np
 import typer
 
 import tta_jax
-from _dp_io import cli, messages
+from _dp_io import cli
 from tta_jax._commands import public_images
 from tta_jax._images import batching, class_folders
 from tta_jax.models._classifier import Classifier
 
 from harness import choices, tables
-from harness.tta_runs import ABLATIONS, BATCH, Runner, Segment, Setting, percent
+from harness.tta_runs import ABLATIONS, Runner, Setting, percent, shuffled_segment
 from sources import imagenet
 
 PAPERS_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
@@ -47,33 +47,25 @@ LOGIT_SPREAD = 1.5  # a little over that of ViT-B's logits, so that re-centring 
 app = cli.new_app(__doc__)
 
 
-def preset(method: str, form: str, mode: str) -> Setting | None:
-    """The published setting, or None where a method has no such form."""
+def preset(method: str, form: str, mode: str, rate: float | None = None) -> Setting | None:
+    """The published setting, with `rate` if one is given; or None where a method has no such form."""
     if method in ("default", "reference"):
         return Setting(method, epsilon=float(form)) if form.isdecimal() else None
     if method == "recentring":
         return Setting(method, epsilon=float(form), rate=LOGIT_SPREAD) if form.isdecimal() else None
-    original, *clipped = PUBLISHED[mode][method]
     if form in ABLATIONS and method != "tent":
         return None
+    setting = _published(method, form, mode)
+    return setting if rate is None else dataclasses.replace(setting, rate=rate)
+
+
+def _published(method: str, form: str, mode: str) -> Setting:
+    original, *clipped = PUBLISHED[mode][method]
     if form in ("original", "loss filter", "norm filter"):
         return Setting(method, form, clip_norm=NORM_THRESHOLD, rate=original)
     if form.isdecimal():
         return Setting(method, "private", float(form), *clipped[FORMS.index(form) - 1])
     return Setting(method, form, clip_norm=clipped[0][0], rate=clipped[0][1])
-
-
-def segment(
-    name: str, data: imagenet.Labelled, classifier: Classifier, seed: int, limit: int | None
-) -> Segment:
-    order = np.random.default_rng(seed).permutation(data.size)[:limit]
-
-    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in messages.progress(range(0, len(order), BATCH), name):
-            images, labels = zip(*(data.read(int(i)) for i in order[start : start + BATCH]), strict=True)
-            yield np.stack([*map(classifier.preprocess, images)]), np.array(labels)
-
-    return Segment(f"{name}/{seed}", len(order), batches)
 
 
 def reference_photos(root: Path, classifier: Classifier, limit: int | None) -> np.ndarray:
@@ -106,6 +98,9 @@ def main(
     ] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
     cell: Annotated[list[str] | None, typer.Option(help="METHOD:FORM, in place of the grid.")] = None,
+    rate: Annotated[
+        float | None, typer.Option(min=0, help="For the published methods, to tune them.")
+    ] = None,
     episodic: Annotated[bool, typer.Option("--episodic", help="Reset before each shift.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Images for each shift.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each setting.")] = 1,
@@ -151,7 +146,8 @@ def main(
         functools.cache(lambda: reference_photos(root, classifier, limit)),
     )
     streams = [
-        [segment(name, data[name], classifier, seed, limit) for name in shifts] for seed in range(seeds)
+        [shuffled_segment(name, data[name], classifier.preprocess, seed, limit) for name in shifts]
+        for seed in range(seeds)
     ]
     if source == "generated":
         print("These images come from your photos. They are NOT the official ImageNet-C or ImageNet-R.")
@@ -159,7 +155,7 @@ def main(
     outcomes = {
         (name, column): [runner.run(setting, stream, episodic=episodic) for stream in streams]
         for name, column in cells
-        if (setting := preset(name, column, mode))
+        if (setting := preset(name, column, mode, rate))
     }
     title = shifts[0] if len(shifts) == 1 else f"{len(shifts)} corruptions"
     for part, half in {"whole": False, "second-half": True}.items():

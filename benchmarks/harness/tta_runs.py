@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import optax
 
 import dp_jax
 import tta_jax
-from _dp_io import checkpoints, files
+from _dp_io import checkpoints, files, messages
 from dp_jax._gradients import clipping
 from tta_jax._commands.method_names import EARLY_LAYERS_ONLY, METHODS
 from tta_jax._core import parameters
@@ -26,6 +26,7 @@ from tta_jax._methods.non_private_rule import NonPrivateRule, Pass
 from tta_jax.models._flax_network import early_norms
 
 from harness.recentring_rule import RecentringRule
+from sources.imagenet import Labelled
 
 BATCH = 64
 DELTA = 1e-6
@@ -55,6 +56,19 @@ class Segment(NamedTuple):
     name: str
     size: int
     batches: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+
+
+def shuffled_segment(
+    name: str, data: Labelled, preprocess: Callable[[Any], np.ndarray], seed: int, limit: int | None
+) -> Segment:
+    order = np.random.default_rng(seed).permutation(data.size)[:limit]
+
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in messages.progress(range(0, len(order), BATCH), name):
+            images, labels = zip(*(data.read(int(i)) for i in order[start : start + BATCH]), strict=True)
+            yield np.stack([*map(preprocess, images)]), np.array(labels)
+
+    return Segment(f"{name}/{seed}", len(order), batches)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -70,6 +70,29 @@ def tiny():
     return Tiny()
 
 
+class Tokens(Tiny):
+    """A classifier into 48 classes that takes an image's rows as tokens, through three layer norms."""
+
+    def __init__(self):
+        rng = np.random.default_rng(0)
+        norms = {f"norm{i}": {"scale": np.ones(4), "bias": rng.normal(size=4) / 4} for i in range(3)}
+        weights = {"mix": rng.normal(size=(3, 4, 4)), "head": {"kernel": rng.normal(size=(16, 48))}}
+        self.params = jax.tree.map(jnp.float32, norms | weights)
+
+    @staticmethod
+    def apply(params, images):
+        x = images[..., 0]
+        for i, mix in enumerate(params["mix"]):
+            norm = params[f"norm{i}"]
+            x = jax.nn.standardize(x @ mix, algorithm="stable") * norm["scale"] + norm["bias"]
+        return x.reshape(-1, 16) @ params["head"]["kernel"]
+
+
+@pytest.fixture
+def tokens():
+    return Tokens()
+
+
 @pytest.fixture
 def onnx_model(tmp_path):
     """Writes a graph, given in ONNX's text form, with random weights of the given shapes."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import jax
@@ -76,6 +77,7 @@ class Adapter:
     _rule: Rule
     _window: int
     _window_in_records: bool = False  # if so, `_window` counts slots, masked or not; otherwise batches
+    _reference: Sequence[PyTree] = dataclasses.field(default=(), repr=False)  # batches used without noise
     _inspected_shapes: set[tuple[Shape, ...]] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def epsilon(self, *, delta: float) -> float:

@@ -178,9 +178,9 @@ def build(
         }
 
     window = class_offsets.window(classes, noise_multiplier)
+    images = None if reference is None or unused else ReferenceImages.of(reference, microbatch_size)
     rule: PerExampleRule
-    if reference is not None and not unused:
-        images = ReferenceImages.of(reference, microbatch_size)
+    if images:
         rule = _aligning(settings, apply_fn, images, noise_multiplier, records, classes, live)
     elif multi_label and classes <= conditions.FEW_CLASSES:
         rule = _spread(settings(window), records, classes, shares)
@@ -197,7 +197,14 @@ def build(
         common = settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else _CORRELATION)
         rule = _bounded_tent(common, records, classes, multi_label, live)
     privacy = rule.privacy
-    return Adapter(privacy, apply_fn, rule, min(privacy.batch_size, records), _window_in_records=True)
+    return Adapter(
+        privacy,
+        apply_fn,
+        rule,
+        min(privacy.batch_size, records),
+        _window_in_records=True,
+        _reference=images.batches if images else (),
+    )
 
 
 def _aligning(
@@ -234,11 +241,13 @@ def _bounded_tent(
     common: dict[str, Any], records: int, classes: int, multi_label: bool, live: bool
 ) -> BoundedRule:
     sgd = functools.partial(step_size.sgd, common["privacy"], records)
+    many_classes = classes > conditions.FEW_CLASSES and not multi_label
     return BoundedRule(
         method=FullMethod.of(tent(multi_label=multi_label)),
         optimizer=sgd(),
         # A multi-label prediction has no one confidence to weight it by.
         batch_norm_optimizer=None if multi_label else sgd(batch_norm.GRADIENT_DRIFT),
+        limits=step_size.Limits.of(common["privacy"], records) if many_classes else None,
         radius=step_size.radius(2 if multi_label else classes),
         # The radius alone would let an endless stream go many times as far as the step size was chosen for.
         forgetting=min(1.0, step_size.RECORDS_PER_UPDATE / records) if live else 0.0,

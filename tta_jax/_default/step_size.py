@@ -1,6 +1,7 @@
 """How fast and how far parameters move, from public facts: records, classes, parameters and noise."""
 
 import math
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,30 @@ _MAX_DRIFT_FROM_NOISE = 0.02
 MAX_UPDATES = 10**6  # longer streams get the same rate as this
 
 
+class Limits(NamedTuple):
+    """The two limits on the learning rate of `sgd`, for gradients of length 1."""
+
+    by_path: float  # to be multiplied by the root of the number of parameters
+    by_noise: float
+    reach: float  # how far a rate of 1 goes over the stream, if the gradients all agree
+
+    @classmethod
+    def of(cls, mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int) -> Self:
+        updates = min(math.ceil(records / mechanism.batch_size), MAX_UPDATES)
+        # How far a unit gradient has moved the parameters after 1, 2, ... updates.
+        response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
+        by_noise = math.inf
+        if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
+            by_noise = _MAX_DRIFT_FROM_NOISE / deviation_of_sum(mechanism, response[::-1])
+        reach = float(response.sum())
+        return cls(_MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / reach, by_noise, reach)
+
+    def drift_allowed_by_noise(self, size: int) -> float | None:
+        """How far agreeing gradients would move `size` parameters; None unless the noise sets the rate."""
+        rate = self.by_noise / math.sqrt(size)
+        return rate * self.reach if rate < self.by_path else None
+
+
 def sgd(
     mechanism: dp_jax.Gaussian | dp_jax.ClipOnly, records: int, gradient_drift: float = 1.0
 ) -> optax.GradientTransformation:
@@ -29,17 +54,11 @@ def sgd(
 
     `gradient_drift` multiplies the first limit.
     """
-    updates = min(math.ceil(records / mechanism.batch_size), MAX_UPDATES)
-    # How far a unit gradient has moved the parameters after 1, 2, ... updates.
-    response = (1 - MOMENTUM ** np.arange(1, updates + 1)) / (1 - MOMENTUM)
-    by_path = gradient_drift * _MAX_DRIFT_FROM_GRADIENTS * math.sqrt(records / 1024) / response.sum()
-    by_noise = math.inf
-    if isinstance(mechanism, dp_jax.Gaussian) and mechanism.noise_multiplier:
-        by_noise = _MAX_DRIFT_FROM_NOISE / deviation_of_sum(mechanism, response[::-1])
+    by_path, by_noise, _ = Limits.of(mechanism, records)
 
     def scale(direction: optax.Updates, _: optax.Params) -> optax.Updates:
-        rate = min(by_path * math.sqrt(optax.tree.size(direction)), by_noise) / mechanism.clip_norm
-        return optax.tree.scale(float(rate), direction)
+        rate = min(gradient_drift * by_path * math.sqrt(optax.tree.size(direction)), by_noise)
+        return optax.tree.scale(float(rate / mechanism.clip_norm), direction)
 
     return optax.chain(optax.sgd(1.0, MOMENTUM), optax.stateless(scale))
 

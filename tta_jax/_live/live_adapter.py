@@ -15,7 +15,7 @@ from PIL import Image
 
 from _dp_io import checks, messages, record_ids
 from accounting._shared import LedgerOptions, Mark, chains, charged
-from tta_jax._commands import earlier_runs, outputs, predicting, public_images
+from tta_jax._commands import earlier_runs, outputs, predicting
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.predicting import Prediction
 from tta_jax._images import batching
@@ -109,8 +109,7 @@ class LiveAdapter:
         ledger_options.require_guarantee(options.price is not None and (parent is None or parent.private))
         options.warn_of_little_use(classifier, records)
         self._adapter = options.adapter_for(classifier, records, live=True)
-        public = public_images.reference(classifier, reference_images) if reference_images else ()
-        self._public_digests = set(map(_digest, public))
+        self._public_digests = {_digest(image) for batch in self._adapter._reference for image in batch}
         privacy = options.record(self._adapter, also_not_covered=_NOT_COVERED)
 
         pinned = {"command": "live", **options.pinned(classifier, parent), "records": records}

@@ -48,6 +48,8 @@ def adapter(
         )
     if not isinstance(privacy, Privacy):
         raise ValueError(f"privacy must be a dp_jax.Gaussian, a dp_jax.ClipOnly or None, got {privacy!r}")
+    if privacy is not None and isinstance(privacy.clip_norm, dp_jax.ClipGroups):
+        raise ValueError("adaptation takes one number as its clip_norm; ClipGroups are for training")
     check_microbatch_size(microbatch_size)
     settings: dict[str, Any] = {
         "method": FullMethod.of(method),

@@ -157,6 +157,8 @@ def test_mistakes_are_named(tiny):
         tent(tiny, SECRET).init({"w": jnp.ones(2)})
     with pytest.raises(ValueError, match="privacy must be"):
         tent(tiny, 10.0)
+    with pytest.raises(ValueError, match="ClipGroups are for training"):
+        tent(tiny, dp_jax.ClipOnly(clip_norm=dp_jax.ClipGroups({"all": 1.0}, "all"), batch_size=8))
     with pytest.raises(ValueError, match="window"):
         tent(tiny, SECRET, window=0)
     with pytest.raises(TypeError, match="privacy"):

@@ -23,9 +23,9 @@ def published(method):
     )
 
 
-def default(classes=4, **options):
+def default(classes=4, epsilon=10.0, **options):
     return lambda tiny: tta_jax.default_adapter(
-        tiny.apply, epsilon=10.0, delta=1e-6, classes=classes, **options
+        tiny.apply, epsilon=epsilon, delta=1e-6, classes=classes, **options
     )
 
 
@@ -37,6 +37,7 @@ ADAPTERS = {
     "come": published(lambda _: tta_jax.come()),
     "deyo-come": published(lambda _: tta_jax.deyo(come=True, grid=2)),
     "default, short stream": default(records=200),
+    "default, many classes, much noise": default(48, epsilon=0.02, records=200),
     "default, few classes": default(records=5000),
     "default, balanced": default(records=5000, balanced=True),
     "default, no head bias": default(records=5000),
@@ -72,14 +73,19 @@ def rows(tree):
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_else(tiny, monkeypatch, name):
+def test_one_image_moves_one_noisy_sum_by_at_most_two_clip_norms_and_nothing_else(
+    tiny, tokens, monkeypatch, name
+):
     monkeypatch.setattr(dp_jax, "private_mean", spy)
     if "no head bias" in name:
         monkeypatch.setattr(parameters, "head_bias", lambda *_: {})
     if "batch norm" in name:
         tiny.params["norm"]["var"] = jnp.ones(6)
-    outputs = 2 if "two classes" in name else 3 if "multi-label" in name else 4
-    tiny.params["head"] = jax.tree.map(lambda x: x[..., :outputs], tiny.params["head"])
+    if "many classes" in name:
+        tiny = tokens
+    else:
+        outputs = 2 if "two classes" in name else 3 if "multi-label" in name else 4
+        tiny.params["head"] = jax.tree.map(lambda x: x[..., :outputs], tiny.params["head"])
     adapter = ADAPTERS[name](tiny)
     # The same stream many times over, differing in one slot after the first update.
     images = [*tiny.images(200, seed=2), *(np.full((4, 4, 1), x) for x in (np.nan, np.inf, 0, 6e4, 1e30))]

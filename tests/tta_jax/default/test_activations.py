@@ -8,14 +8,14 @@ import pytest
 import tta_jax
 from tta_jax._core import parameters
 from tta_jax._core.per_example_model import PerExampleModel
-from tta_jax._default.alignment import activations
+from tta_jax._default.alignment import distance
 
 RNG = np.random.default_rng(0)
 
 
 def read(apply, params, example):
     adapted = parameters.select(params, None)
-    return jax.jit(lambda x: activations.statistics(PerExampleModel(apply, params), adapted, x))(example)
+    return jax.jit(lambda x: distance.statistics(PerExampleModel(apply, params), adapted, x))(example)
 
 
 def moments(output):
@@ -70,7 +70,7 @@ def test_every_norm_of_the_tuned_models_is_found(golden, name):
         PerExampleModel(classifier.apply, classifier.params),
         np.zeros(classifier.input_shape, np.float32),
     )
-    layers, _ = jax.eval_shape(lambda: activations.statistics(model, adapted, x))
+    layers, _ = jax.eval_shape(lambda: distance.statistics(model, adapted, x))
     assert len(layers) == len(adapted) // 2 > 1
 
 

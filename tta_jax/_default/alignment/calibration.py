@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from tta_jax._core import class_scores
 from tta_jax._core.parameters import Adapted
 from tta_jax._core.per_example_model import PerExampleModel
-from tta_jax._default.alignment import activations, distance
+from tta_jax._default.alignment import distance
 from tta_jax._default.alignment.distance import Targets
 from tta_jax._default.alignment.reference_images import ReferenceImages
 
@@ -35,7 +35,7 @@ class Calibration(NamedTuple):
 def calibrate(model: PerExampleModel, source: Adapted, images: ReferenceImages) -> Calibration:
     observe, directions = (
         functools.partial(images.over_a_batch(function, model.apply_fn), model.params)
-        for function in (activations.statistics, distance.direction)
+        for function in (distance.statistics, distance.direction)
     )
     first = images.batches[0]
     observed = [observe(source, batch) for batch in images.batches]

@@ -10,14 +10,37 @@ from dp_jax._shared import local_copy
 from tta_jax._core import class_scores
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
-from tta_jax._default.alignment import activations
+from tta_jax._default import activations
 from tta_jax._default.conditions import FEW_CLASSES
+
+_LEAST_VARIANCE = 1e-12  # keeps the gradient of a constant channel's deviation finite
 
 
 class Targets(NamedTuple):
     expected: list[jax.Array]  # for each layer, [groups, statistics]: those of the reference images
     spreads: jax.Array  # [layers] how far a reference image typically lies from them
     units: Adapted  # each parameter's gradient and step are multiplied by its unit
+
+
+def statistics(
+    model: PerExampleModel, adapted: Adapted, example: PyTree
+) -> tuple[list[jax.Array], jax.Array]:
+    """For each adapted layer, its channels' means and deviations over one example; and the logits."""
+    layers, logits = activations.layers(model, adapted, example)
+    if not layers:
+        raise ValueError(
+            "reference images are compared with the stream wherever the model adds an adapted bias, but it "
+            "adds none outside a loop or jax.checkpoint; adapt some biases too, or leave the images out"
+        )
+    return [_moments(layer.output) for layer in layers], logits
+
+
+def _moments(values: jax.Array) -> jax.Array:
+    """The channels' means over [positions, channels] and then, with several positions, their deviations."""
+    mean = values.mean(axis=0)
+    if len(values) == 1:
+        return mean
+    return jnp.concatenate([mean, jnp.sqrt(jnp.mean((values - mean) ** 2, axis=0) + _LEAST_VARIANCE)])
 
 
 def groups(logits: jax.Array) -> jax.Array:
@@ -35,7 +58,7 @@ def direction(
     """The gradient of the example's distance from the targets, in their units and of length 1; and logits."""
 
     def squared_distance(point: Adapted) -> tuple[jax.Array, jax.Array]:
-        layers, logits = activations.statistics(model, point, example)
+        layers, logits = statistics(model, point, example)
         membership = groups(logits)
         gaps = [
             (layer - membership @ expected) / spread

@@ -5,7 +5,7 @@ shows in the traced program, whichever library built the model. Layers inside a 
 not seen.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,45 +15,48 @@ from dp_jax._shared import inline_jit_calls, values_of, widen
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
 
-_LEAST_VARIANCE = 1e-12  # keeps the gradient of a constant channel's deviation finite
+
+class Layer(NamedTuple):
+    """One adapted layer's values for one example, each as [positions, channels]."""
+
+    before_bias: jax.Array
+    output: jax.Array
 
 
-def statistics(
-    model: PerExampleModel, adapted: Adapted, example: PyTree
-) -> tuple[list[jax.Array], jax.Array]:
-    """For each adapted layer, its channels' means and deviations over one example; and the logits."""
+def layers(model: PerExampleModel, adapted: Adapted, example: PyTree) -> tuple[list[Layer], jax.Array]:
+    """The adapted layers, in the order in which the model runs them; and the logits."""
     program = jax.make_jaxpr(model.logits)(adapted, example)
     program = program.replace(jaxpr=inline_jit_calls(program.jaxpr))
-    if not (axes := _layer_outputs(program.jaxpr, len(adapted))):
-        raise ValueError(
-            "reference images are compared with the stream wherever the model adds an adapted bias, but it "
-            "adds none outside a loop or jax.checkpoint; adapt some biases too, or leave the images out"
-        )
-    logits, *outputs = values_of([*program.jaxpr.outvars, *axes], program, (adapted, example))
-    return list(map(_moments, outputs, axes.values())), logits
+    additions = _bias_additions(program.jaxpr, len(adapted))
+    wanted = [value for before, after, _ in additions for value in (before, after)]
+    logits, *values = values_of([*program.jaxpr.outvars, *wanted], program, (adapted, example))
+    return [
+        Layer(_by_position(before, axis), _by_position(after, axis))
+        for before, after, (_, _, axis) in zip(values[::2], values[1::2], additions, strict=True)
+    ], logits
 
 
-def _layer_outputs(jaxpr: Any, parameters: int) -> dict[Any, int]:
-    """The sums of a bias and an activation, each with its axis of channels.
+def _bias_additions(jaxpr: Any, parameters: int) -> list[tuple[Any, Any, int]]:
+    """For each sum of an activation and a bias: the activation, the sum and their axis of channels.
 
     The program's first inputs are the adapted `parameters`, and the rest are the example.
     """
     from_example = set(jaxpr.invars[parameters:])
     # The values that are made of adapted vectors and constants alone, each with its axis of channels.
     vectors = {value: axis for value in jaxpr.invars[:parameters] if (axis := _only_axis(value)) is not None}
-    outputs = {}
+    additions = []
     for equation in jaxpr.eqns:
         operands = [atom for atom in equation.invars if not isinstance(atom, core.Literal)]
         vector = next((atom for atom in operands if atom in vectors), None)
-        if from_example.intersection(operands):
+        if activations := from_example.intersection(operands):
             from_example.update(equation.outvars)
             if vector is not None and equation.primitive.name == "add":
-                outputs[equation.outvars[0]] = vectors[vector]
+                additions.append((activations.pop(), equation.outvars[0], vectors[vector]))
         elif vector is not None:
             for result in equation.outvars:
                 if (axis := _axis_after(equation, vector, vectors[vector], result)) is not None:
                     vectors[result] = axis
-    return outputs
+    return additions
 
 
 def _axis_after(equation: Any, operand: Any, axis: int, result: Any) -> int | None:
@@ -67,10 +70,5 @@ def _only_axis(value: Any) -> int | None:
     return long[0] if len(long) == 1 else None
 
 
-def _moments(output: jax.Array, axis: int) -> jax.Array:
-    """The channels' means and then, unless the layer sees a single position, their deviations."""
-    positions = jnp.moveaxis(widen(output), axis, -1).reshape(-1, output.shape[axis])
-    mean = positions.mean(axis=0)
-    if len(positions) == 1:
-        return mean
-    return jnp.concatenate([mean, jnp.sqrt(jnp.mean((positions - mean) ** 2, axis=0) + _LEAST_VARIANCE)])
+def _by_position(values: jax.Array, axis: int) -> jax.Array:
+    return jnp.moveaxis(widen(values), axis, -1).reshape(-1, values.shape[axis])

@@ -197,7 +197,7 @@ def _read_counters(
     path: Path, settings: stored_settings.ReceiverSettings, task: _tasks.Task
 ) -> dict[int, Counter]:
     """Those that the file holds. A task has none if its vectors do not tell its classes apart."""
-    if not path.exists():
+    if not path.exists():  # only a model's own receiver has the file
         return {}
     counted = {name.partition("/")[0] for name in checkpoints.read_tensors(path)[0]}
     size, classes = settings.slots * settings.dim, [each.outputs for each in _tasks.each_task(task)]

@@ -214,8 +214,8 @@ class AdaptOptions:
                 messages.warn(f"{flag} has no effect on the adaptation, because {why_not}")
         if noise and not shares_help and records < (least := conditions.least_records(noise, classes)):
             messages.warn(
-                f"{records} records are probably too few to help at epsilon {self.epsilon:g}, and still "
-                f"spend it; plan on {least:,} or more"
+                f"{records} {'people' if self.group_by else 'records'} are probably too few to help at "
+                f"epsilon {self.epsilon:g}, and still spend it; plan on {least:,} or more"
             )
 
     def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Reading the outputs of a model's adapted layers, with no help from the model.
 
 A normalisation layer ends by adding a vector of parameters to a value that depends on the example. That
-shows in the traced program, whichever library built the model. Layers inside a loop or `jax.checkpoint` are
-not seen.
+shows in the traced program, whichever library built the model. Layers are not seen inside a loop,
+`jax.checkpoint`, or a jitted function that closes over an array.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,10 @@ class Layer(NamedTuple):
 
 def layers(model: PerExampleModel, adapted: Adapted, example: PyTree) -> tuple[list[Layer], jax.Array]:
     """The adapted layers, in the order in which the model runs them; and the logits."""
-    program = jax.make_jaxpr(model.logits)(adapted, example)
+    try:
+        program = jax.make_jaxpr(model.logits)(adapted, example)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a model may read values
+        return [], model.logits(adapted, example)
     program = program.replace(jaxpr=inline_jit_calls(program.jaxpr))
     additions = _bias_additions(program.jaxpr, len(adapted))
     wanted = [value for before, after, _ in additions for value in (before, after)]
@@ -51,7 +54,9 @@ def _bias_additions(jaxpr: Any, parameters: int) -> list[tuple[Any, Any, int]]:
         if activations := from_example.intersection(operands):
             from_example.update(equation.outvars)
             if vector is not None and equation.primitive.name == "add":
-                additions.append((activations.pop(), equation.outvars[0], vectors[vector]))
+                before, after = activations.pop(), equation.outvars[0]
+                if before.aval.shape == after.aval.shape:
+                    additions.append((before, after, vectors[vector]))
         elif vector is not None:
             for result in equation.outvars:
                 if (axis := _axis_after(equation, vector, vectors[vector], result)) is not None:

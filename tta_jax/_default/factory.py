@@ -61,8 +61,9 @@ def default_adapter(
     if a private test finds that safe, and takes small entropy steps. With `class_shares`, it holds them near
     those instead. With `reference`, it makes each layer's statistics on the stream like those on these
     images. With up to 40 labels of a multi-label model, it widens each label's logits. Otherwise it is Tent
-    with correlated noise. The parameters always stay within a public distance of the source model, and all
-    that it learns from the stream passes through the one mechanism `adapter.privacy`.
+    with correlated noise; for many classes under much noise, a loss that bears noise better replaces entropy.
+    The parameters always stay within a public distance of the source model, and all that it learns from the
+    stream passes through the one mechanism `adapter.privacy`.
 
     Args:
         apply_fn: As in `adapter`.

@@ -12,6 +12,7 @@ import tta_jax
 from tta_jax._core import parameters
 from tta_jax._core.per_example_model import PerExampleModel
 from tta_jax._default import coherent_loss, step_size
+from tta_jax._methods import losses
 
 
 def written_out(norms, params, image, weight):
@@ -82,8 +83,23 @@ def test_a_class_that_is_ruled_out_is_left_out_of_the_energy():
     np.testing.assert_allclose(found, [*(1 / 3 - special.softmax(logits)), 0], atol=1e-6)
 
 
-def test_a_blank_image_and_a_model_without_positions_have_gradients(tiny, tokens):
-    for model, image in ((tokens, np.zeros((4, 4, 1), np.float32)), (tiny, tiny.images())):
-        adapted = parameters.select(model.params, None)
-        found, _ = coherent_loss.gradient(PerExampleModel(model.apply, model.params), adapted, image, 0.01)
-        assert np.isfinite(unit(found)).all()
+def test_a_blank_image_has_a_gradient(tokens):
+    model, adapted = PerExampleModel(tokens.apply, tokens.params), parameters.select(tokens.params, None)
+    found, _ = coherent_loss.gradient(model, adapted, np.zeros((4, 4, 1), np.float32), 0.01)
+    assert np.isfinite(unit(found)).all()
+
+
+HIDING = {
+    "reads its input": lambda apply: lambda params, x: apply(params, np.asarray(x)),
+    "checkpointed": jax.checkpoint,
+    "adds a bias to one number": lambda _: lambda params, x: (x.mean() + params["norm0"]["bias"])[None],
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_a_model_that_shows_no_layers_keeps_entropy(tokens, name):
+    model, image = PerExampleModel(HIDING[name](tokens.apply), tokens.params), tokens.images()
+    adapted = parameters.select(tokens.params, None)
+    expected = jax.grad(lambda point: losses.entropy(model.logits(point, image)))(adapted)
+    found, _ = coherent_loss.gradient(model, adapted, image, 0.01)
+    np.testing.assert_allclose(unit(found), unit(expected), atol=1e-5)

@@ -30,7 +30,8 @@ def statistics(
     if not layers:
         raise ValueError(
             "reference images are compared with the stream wherever the model adds an adapted bias, but it "
-            "adds none outside a loop or jax.checkpoint; adapt some biases too, or leave the images out"
+            "adds none outside a loop, jax.checkpoint, or a jitted function that closes over an array; "
+            "adapt some biases too, or leave the images out"
         )
     return [_moments(layer.output) for layer in layers], logits
 

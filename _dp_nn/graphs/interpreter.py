@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _dp_nn.graphs import element_types
+from _dp_nn.graphs import channels_last, element_types
+from _dp_nn.graphs.channels_last import ChannelsLast
 from _dp_nn.graphs.graph import Graph, Node
 from _dp_nn.graphs.operators import OLDEST_OPSET, OPERATORS, Call
 
@@ -44,7 +45,7 @@ def run(graph: Graph, values: Mapping[str, Any]) -> list[Any]:
         for name in (*node.inputs, *node.outputs):
             if last_use[name] is node and name not in graph.outputs:
                 known.pop(name, None)
-    return [known[name] for name in graph.outputs]
+    return [channels_last.plain(known[name]) for name in graph.outputs]
 
 
 def _run_node(node: Node, inputs: list[Any], opset: int) -> tuple[Any, ...]:
@@ -53,25 +54,28 @@ def _run_node(node: Node, inputs: list[Any], opset: int) -> tuple[Any, ...]:
         return tuple(run(branch, dict(zip(node.inputs[1:], inputs[1:], strict=True))))
     if node.op not in OPERATORS:
         raise ValueError("it is not supported")
-    function, static, _, _ = OPERATORS[node.op]
-    data = [i for i in range(len(inputs)) if i not in static and i != _UNREAD.get(node.op)]
-    is_constant = not any(isinstance(x, jax.Array) for x in jax.tree.leaves([inputs[i] for i in data]))
+    operator = OPERATORS[node.op]
+    data = [i for i in range(len(inputs)) if i not in operator.static and i != _UNREAD.get(node.op)]
+    arrays = jax.tree.leaves([inputs[i] for i in data])
+    is_constant = not any(isinstance(x, jax.Array | ChannelsLast) for x in arrays)
     for i, x in enumerate(inputs):
-        if i in static and x is not None:
+        if i in operator.static and x is not None:
             inputs[i] = _static(x)
-        elif i in data:
+        elif i not in data:
+            inputs[i] = channels_last.plain(x)
+        elif not isinstance(x, ChannelsLast):
             inputs[i] = jax.tree.map(np.asarray if is_constant else _for_jax, x)
     call = Call(np if is_constant else jnp, opset, len(node.outputs))
-    if is_constant:
-        # Convolutions and pools have no NumPy form, so JAX computes those at once.
-        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-            results = jax.tree.map(np.asarray, function(call, *inputs, **node.attributes))
-    else:
-        results = function(call, *inputs, **node.attributes)
-    return results if isinstance(results, tuple) else (results,)
+    if not is_constant:
+        return channels_last.apply(operator, call, inputs, node.attributes)
+    # Convolutions and pools have no NumPy form, so JAX computes those at once.
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        results = channels_last.apply(operator, call, inputs, node.attributes)
+        return jax.tree.map(np.asarray, tuple(map(channels_last.plain, results)))
 
 
 def _static(x: Any) -> Any:
+    x = channels_last.plain(x)
     if isinstance(x, jax.core.Tracer):
         raise ValueError("it needs a value that is known beforehand, and gets one that depends on the data")
     return x.tolist() if x.ndim else np.asarray(x)
@@ -122,7 +126,7 @@ def _refusals(graph: Graph) -> Iterator[str]:
 def _unsupported_uses(
     node: Node, graph: Graph, used: Collection[str], types: Mapping[str, np.dtype]
 ) -> Iterator[str]:
-    function, _, modes, outputs = OPERATORS[node.op]
+    function, _, modes, outputs, _ = OPERATORS[node.op]
     parameters = _signature(function).parameters
     for name, value in node.attributes.items():
         if name not in parameters or (name in modes and value not in modes[name]):

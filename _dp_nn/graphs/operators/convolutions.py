@@ -1,4 +1,4 @@
-"""Convolutions and pools, on arrays of the shape (batch, channels, *space)."""
+"""Convolutions and pools, on arrays of the shape (batch, *space, channels). A kernel is as in ONNX."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from _dp_nn.graphs.element_types import wide
-from _dp_nn.graphs.operators.registry import Array, Call, operator
+from _dp_nn.graphs.operators import registry
+from _dp_nn.graphs.operators.registry import Array, Call, Layout
+
+operator = functools.partial(registry.operator, layout=Layout.CHANNELS_LAST)
 
 Lengths = Sequence[int]
 _PADDINGS = {"auto_pad": ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]}
@@ -41,7 +44,7 @@ def _windows(
     ceil_mode: int = 0,
 ) -> list[_Window]:
     windows = []
-    for axis, (length, size) in enumerate(zip(x.shape[2:], kernel_shape, strict=True)):
+    for axis, (length, size) in enumerate(zip(x.shape[1:-1], kernel_shape, strict=True)):
         stride, dilation = strides[axis] if strides else 1, dilations[axis] if dilations else 1
         reach = (size - 1) * dilation + 1
         before, after = pads[axis :: len(kernel_shape)] if pads and auto_pad == "NOTSET" else (0, 0)
@@ -60,15 +63,15 @@ def _windows(
     return windows
 
 
-def _pooled(x: Array, initial: Array, combine: Array, windows: list[_Window]) -> Array:
+def _window_sums(x: Array, windows: list[_Window]) -> Array:
     return jax.lax.reduce_window(
         x,
-        np.array(initial, x.dtype),
-        combine,
-        window_dimensions=[1, 1, *(window.size for window in windows)],
-        window_strides=[1, 1, *(window.stride for window in windows)],
-        padding=[(0, 0), (0, 0), *(window.padding for window in windows)],
-        window_dilation=[1, 1, *(window.dilation for window in windows)],
+        np.zeros((), x.dtype),
+        jax.lax.add,
+        window_dimensions=[1, *(window.size for window in windows), 1],
+        window_strides=[1, *(window.stride for window in windows), 1],
+        padding=[(0, 0), *(window.padding for window in windows), (0, 0)],
+        window_dilation=[1, *(window.dilation for window in windows), 1],
     )
 
 
@@ -87,20 +90,18 @@ def convolution(
     strides: Lengths | None = None,
 ) -> Array:
     windows = _windows(x, kernel.shape[2:], strides, dilations, pads, auto_pad)
-    # Inside a loop, XLA keeps the layout that it is given, and on a CPU only channels last is fast.
     last, space = x.ndim - 1, range(1, x.ndim - 1)
-    images, weights = (0, last, *space), (last, last - 1, *range(last - 1))
+    images, weights = (0, last, *space), tuple(range(x.ndim))
     y = jax.lax.conv_general_dilated(
-        jnp.moveaxis(x, 1, -1),
-        jnp.moveaxis(kernel, (0, 1), (-1, -2)),
+        x,
+        kernel,
         dimension_numbers=jax.lax.ConvDimensionNumbers(images, weights, images),
         window_strides=[window.stride for window in windows],
         padding=[window.padding for window in windows],
         rhs_dilation=[window.dilation for window in windows],
         feature_group_count=group,
     )
-    y = jnp.moveaxis(y, -1, 1)
-    return y if bias is None else y + jax.lax.broadcast_in_dim(bias, y.shape, (1,))
+    return y if bias is None else y + jax.lax.broadcast_in_dim(bias, y.shape, (last,))
 
 
 @operator("MaxPool", modes=_PADDINGS)
@@ -118,11 +119,9 @@ def max_pool(
 ) -> Array:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
-    if all(window.dilation == 1 for window in windows):
-        return _pooled(x, lowest, jax.lax.max, windows)
-    # JAX cannot differentiate a maximum over dilated windows, so compare shifted copies.
-    x = jnp.pad(x, [(0, 0), (0, 0), *(window.padding for window in windows)], constant_values=lowest)
-    for axis, window in reversed(list(enumerate(windows, start=2))):
+    # It compares shifted copies. The gradient of `reduce_window` is slow on a CPU, and lacks dilations.
+    x = jnp.pad(x, [(0, 0), *(window.padding for window in windows), (0, 0)], constant_values=lowest)
+    for axis, window in reversed(list(enumerate(windows, start=1))):
         offsets = range(0, window.size * window.dilation, window.dilation)
         copies = [jax.lax.slice_in_dim(x, i, i + window.starts[-1] + 1, window.stride, axis) for i in offsets]
         x = functools.reduce(lambda best, new: jnp.where((new > best) | jnp.isnan(new), new, best), copies)
@@ -147,19 +146,19 @@ def average_pool(
     if count_include_pad and any(window.overhang and window.dilation > 1 for window in windows):
         raise ValueError("runtimes disagree on count_include_pad with both ceil_mode and dilations")
     counts = np.ones(())
-    for length, window in zip(x.shape[2:], windows, strict=True):
+    for length, window in zip(x.shape[1:-1], windows, strict=True):
         taps = window.starts[:, None] + window.dilation * np.arange(window.size) - window.before
         counted = taps < length + window.after if count_include_pad else (taps >= 0) & (taps < length)
         counts = np.multiply.outer(counts, counted.sum(axis=1))
-    sums = _pooled(wide(x), 0, jax.lax.add, windows)
-    return (sums / np.maximum(counts, 1).astype(sums.dtype)[None, None]).astype(x.dtype)
+    sums = _window_sums(wide(x), windows)
+    return (sums / np.maximum(counts, 1).astype(sums.dtype)[None, ..., None]).astype(x.dtype)
 
 
 @operator("GlobalAveragePool")
 def global_average_pool(_: Call, x: Array) -> Array:
-    return x.mean(axis=tuple(range(2, x.ndim)), keepdims=True)
+    return x.mean(axis=tuple(range(1, x.ndim - 1)), keepdims=True)
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(_: Call, x: Array) -> Array:
-    return x.max(axis=tuple(range(2, x.ndim)), keepdims=True)
+    return x.max(axis=tuple(range(1, x.ndim - 1)), keepdims=True)

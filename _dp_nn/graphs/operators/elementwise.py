@@ -9,7 +9,10 @@ import scipy.special
 
 from _dp_nn import layers
 from _dp_nn.graphs import element_types
-from _dp_nn.graphs.operators.registry import Array, Call, operator, require_modest
+from _dp_nn.graphs.operators import registry
+from _dp_nn.graphs.operators.registry import Array, Call, Layout, require_modest
+
+operator = functools.partial(registry.operator, layout=Layout.ELEMENTWISE)
 
 _AS_IN_NUMPY = {
     "Add": "add",

@@ -5,7 +5,7 @@ import numpy as np
 
 from _dp_nn.graphs.element_types import wide
 from _dp_nn.graphs.operators import reductions
-from _dp_nn.graphs.operators.registry import Array, Call, operator
+from _dp_nn.graphs.operators.registry import Array, Call, Layout, operator
 
 Axes = tuple[int, ...]
 
@@ -18,6 +18,10 @@ def _by_channel(values: Array, like: Array) -> Array:
     return values.reshape(1, -1, *[1] * (like.ndim - 2))
 
 
+def _along_last(values: Array, like: Array) -> Array:
+    return values.reshape(*[1] * (like.ndim - 1), -1)
+
+
 def _standardised(call: Call, x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
     """With the mean and the variance."""
     mean = wide(x).mean(axis=axes, keepdims=True)
@@ -26,7 +30,7 @@ def _standardised(call: Call, x: Array, axes: Axes, epsilon: float) -> tuple[Arr
     return (centred / call.xp.sqrt(variance + epsilon)).astype(x.dtype), mean, variance
 
 
-@operator("BatchNormalization", outputs=3)
+@operator("BatchNormalization", outputs=3, layout=Layout.CHANNELS_LAST)
 def batch_norm(
     call: Call,
     x: Array,
@@ -41,13 +45,13 @@ def batch_norm(
 ) -> tuple[Array, ...]:
     if not training_mode and call.outputs == 1:  # before opset 14, further outputs meant training
         gain = scale / call.xp.sqrt(wide(variance) + epsilon)
-        return (((x - _by_channel(mean, x)) * _by_channel(gain, x) + _by_channel(bias, x)).astype(x.dtype),)
-    y, *statistics = _standardised(call, x, (0, *range(2, x.ndim)), epsilon)
+        return (((x - _along_last(mean, x)) * _along_last(gain, x) + _along_last(bias, x)).astype(x.dtype),)
+    y, *statistics = _standardised(call, x, tuple(range(x.ndim - 1)), epsilon)
     running = [
         (momentum * old + (1 - momentum) * new.ravel()).astype(old.dtype)
         for old, new in zip((mean, variance), statistics, strict=True)
     ]
-    return (y * _by_channel(scale, x) + _by_channel(bias, x)).astype(x.dtype), *running
+    return (y * _along_last(scale, x) + _along_last(bias, x)).astype(x.dtype), *running
 
 
 @operator("InstanceNormalization")

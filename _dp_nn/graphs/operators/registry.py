@@ -5,6 +5,7 @@ one parameter serves for a value such as `axes`, which is an attribute in old op
 Several outputs are a tuple, and an ONNX sequence is a list.
 """
 
+import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -23,11 +24,22 @@ class Call(NamedTuple):
     outputs: int
 
 
+class Layout(enum.Enum):
+    """How an operator deals with arrays that are held with their channels last; see `channels_last.py`."""
+
+    AS_IN_ONNX = enum.auto()  # it never gets one
+    CHANNELS_LAST = enum.auto()  # its first input and its first output are always held so
+    ELEMENTWISE = enum.auto()  # any order of axes will do, if all its inputs have the same
+    ALONG_AN_AXIS = enum.auto()  # the same, once its attribute `axis` is changed to match
+    PADDING = enum.auto()  # its first input may be held so, once its fourth, the axes, is changed to match
+
+
 class Operator(NamedTuple):
     function: Callable[..., Any]
     static: Collection[int]
     modes: Mapping[str, Collection[Any]]
     outputs: int | None
+    layout: Layout
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -39,6 +51,7 @@ def operator(
     static: Collection[int] = (),
     modes: Mapping[str, Collection[Any]] | None = None,
     outputs: int | None = 1,
+    layout: Layout = Layout.AS_IN_ONNX,
 ) -> Callable[[Function], Function]:
     """Registers a function as an operator.
 
@@ -47,10 +60,11 @@ def operator(
             list, and a scalar as a NumPy array.
         modes: The values that we support, for each attribute that has others.
         outputs: How many of the outputs we compute; None for all that a node asks for.
+        layout: The order of axes in which it takes images.
     """
 
     def register(function: Function) -> Function:
-        OPERATORS[name] = Operator(function, static, modes or {}, outputs)
+        OPERATORS[name] = Operator(function, static, modes or {}, outputs, layout)
         return function
 
     return register

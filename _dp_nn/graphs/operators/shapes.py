@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from _dp_nn.graphs.operators.registry import Array, Call, operator, require_modest
+from _dp_nn.graphs.operators.registry import Array, Call, Layout, operator, require_modest
 
 Integers = Sequence[int]
 
@@ -91,7 +91,9 @@ def space_to_depth(_: Call, x: Array, *, blocksize: int, mode: str = "DCR") -> A
     return x.reshape(batch, -1, height, width)
 
 
-@operator("Pad", static=[1, 3], modes={"mode": ["constant", "reflect", "edge", "wrap"]})
+@operator(
+    "Pad", static=[1, 3], modes={"mode": ["constant", "reflect", "edge", "wrap"]}, layout=Layout.PADDING
+)
 def pad(
     call: Call,
     x: Array,
@@ -113,7 +115,7 @@ def pad(
     )[crop]
 
 
-@operator("Concat")
+@operator("Concat", layout=Layout.ALONG_AN_AXIS)
 def concatenate(call: Call, *parts: Array, axis: int) -> Array:
     require_modest(call, [sum(part.size for part in parts)])
     return call.xp.concatenate(parts, axis)

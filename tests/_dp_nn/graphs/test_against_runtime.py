@@ -12,11 +12,26 @@ CONSTANTS = """
     int64 one = {1}, int64 three = {3}, int64[1] last = {-1}, int64[1] step = {-2},
     int64[1] most = {9223372036854775807}, int64[1] least = {-9223372036854775808}, int64[2] space = {2, 3},
     float[0] empty = {}, float[4] scales = {1, 1, 1.7, 0.6}, float[4] twice = {1, 1, 2, 2},
-    int64[1] far_back = {-100}, int64[4] sizes = {2, 4, 9, 3}, int64[8] pads = {0, 0, 2, -1, 0, 0, -1, 3},
+    int64[4] ends = {1, 0, 2, 3}, int64[1] far_back = {-100}, int64[4] sizes = {2, 4, 9, 3},
+    int64[8] pads = {0, 0, 2, -1, 0, 0, -1, 3},
     float[4] gain = {1, -2, 3, 0.5}, float[4] shift = {0.1, 0.2, 0.3, 0.4}, float[2] pair = {2, -1},
     float[4] mean = {4, 3, 2, 1}, float[4] variance = {1, 2, 3, 4}
 """
 RESIZE = 'y = Resize<mode="{}", coordinate_transformation_mode="{}", nearest_mode="floor">(x, empty, {})'
+# A convolution's result is held with its channels last. This one's is [2, 4, 4, 4], so no shape would tell.
+AFTER_A_CONVOLUTION = [
+    "y = Mul(c, gain)",
+    "g = Unsqueeze<axes=[1, 2]>(gain) y = PRelu(c, g)",
+    "g = Unsqueeze<axes=[1, 2, 3, 4]>(pair) y = Sub(c, g)",
+    "t = Transpose<perm=[0, 2, 1, 3]>(c) y = Sub(t, c)",
+    "g = GlobalAveragePool(c) y = Div(c, g)",
+    "t = Transpose<perm=[0, 2, 1, 3]>(c) y = Concat<axis=1>(c, t)",
+    "y = Concat<axis=-2>(c, c)",
+    "y = Pad(c, pads)",
+    "y = Softmax<axis=2>(c)",
+    "y = Conv(c, c)",
+    "d = Conv<group=2, dilations=[2, 1]>(x, kernel) s = Shape(d) y = Cast<to=1>(s)",
+]
 BODIES = {
     11: [
         "y = Softmax(x)",
@@ -37,6 +52,7 @@ BODIES = {
         "y, unused = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)",
         "y = MaxPool<kernel_shape=[2, 2], strides=[2, 2], dilations=[2, 2], pads=[1, 0, 0, 0],"
         " ceil_mode=1>(x)",
+        *(f"c = Conv<group=2>(x, kernel) {reader}" for reader in AFTER_A_CONVOLUTION),
         "y = Slice(x, last, least, last, step)",
         "y = Slice(x, far_back, least, last, step)",
         "y = Slice(x, step, most, last)",
@@ -54,6 +70,7 @@ BODIES = {
     ],
     19: [
         "y = ReduceMax<keepdims=0>(x, space)",
+        'c = Conv<group=2>(x, kernel) y = Pad<mode="edge">(c, ends, , space)',
         "y = GroupNormalization<num_groups=2>(x, pair, pair)",
         "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)",
         "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1,"

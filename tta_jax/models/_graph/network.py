@@ -82,7 +82,9 @@ class GraphNetwork:
             return self._run(self._graph, params, example)[0].reshape(-1)
 
         with _precision.products_for(params):
-            return jax.vmap(logits)(jnp.asarray(images, jnp.float32))
+            images = jnp.asarray(images, jnp.float32)
+            # Adaptation passes one image, and XLA's sums on a CPU are slower for each axis of length 1.
+            return logits(images[0])[None] if len(images) == 1 else jax.vmap(logits)(images)
 
     def tensors(self, params: PyTree) -> Tensors:
         added = {name for fold in self._folds for name in (fold.scale, fold.shift)}

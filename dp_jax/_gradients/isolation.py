@@ -17,12 +17,15 @@ import jax
 import jax.numpy as jnp
 
 from dp_jax._gradients import clipping, microbatches, nan_watch
+from dp_jax._gradients.convolutions import shared_kernels
+from dp_jax._gradients.convolutions.shared_kernels import Kernels
 from dp_jax._gradients.tracing import TracedFunction
 from dp_jax._sharding import mesh_axes
 
 PyTree = Any
 PerExample = Callable[[PyTree], tuple[PyTree, PyTree]]  # example -> (contribution, aux)
 Add = Callable[[PyTree, PyTree, jax.Array], PyTree]  # (total, contributions[B, ...], keep[B]) -> total
+_Shared = tuple[list[Any], Kernels]  # a traced function's constants, and the kernels prepared from them
 
 
 class _RetryState(NamedTuple):
@@ -56,33 +59,41 @@ def isolated_sum(
         microbatch_size: How many examples share a pass; by default, all of them.
         masked_need_aux: If False, masked examples are never read, and their aux is zero.
     """
+    total = mesh_axes.local_copy(total, (total, batch, mask))
+    if not len(mask):
+        return total, jax.vmap(per_example)(batch)[1]
+    try:
+        traced = TracedFunction.of(per_example, jax.tree.map(lambda x: x[0], batch))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
+        contributions, aux = _one_at_a_time(per_example, batch, len(mask))
+        return add(total, contributions, mask), aux
+    kernels = shared_kernels.prepared(traced)
 
     def add_microbatch(total: PyTree, examples: PyTree, keep: jax.Array) -> tuple[PyTree, PyTree]:
         wanted = jnp.ones_like(keep) if masked_need_aux else keep
-        return _add_microbatch(per_example, add, total, examples, keep, wanted)
+        return _add_microbatch(traced, kernels, add, total, examples, keep, wanted)
 
-    total = mesh_axes.local_copy(total, (total, batch, mask))
     return microbatches.fold(add_microbatch, total, batch, mask, microbatch_size)
 
 
 def _add_microbatch(
-    per_example: PerExample, add: Add, total: PyTree, examples: PyTree, keep: jax.Array, wanted: jax.Array
+    traced: TracedFunction,
+    kernels: Kernels,
+    add: Add,
+    total: PyTree,
+    examples: PyTree,
+    keep: jax.Array,
+    wanted: jax.Array,
 ) -> tuple[PyTree, PyTree]:
     size = len(keep)
-    if not size:
-        return total, jax.vmap(per_example)(examples)[1]
-    try:
-        traced = TracedFunction.of(per_example, jax.tree.map(lambda x: x[0], examples))
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a loss may read values
-        contributions, aux = _one_at_a_time(per_example, examples, size)
-        return add(total, contributions, keep), aux
     empty_aux = jax.tree.map(
         lambda x: jnp.broadcast_to(jnp.zeros_like(x), (size, *x.shape)), traced.shapes[1]
     )
 
     @jax.custom_jvp
-    def settle(constants: list[Any], total: PyTree, examples: PyTree, keep: Any, wanted: Any) -> PyTree:
-        watched = jax.vmap(nan_watch.watched(traced.with_constants(constants)))
+    def settle(shared: _Shared, total: PyTree, examples: PyTree, keep: Any, wanted: Any) -> PyTree:
+        constants, kernels = shared
+        watched = jax.vmap(nan_watch.watched(traced.with_constants(constants), kernels))
 
         def one_pass(examples: PyTree, retry: _RetryState) -> _RetryState:
             group = retry.pending & (jnp.arange(size) < jnp.argmax(retry.pending) + retry.width)
@@ -106,15 +117,13 @@ def _add_microbatch(
     def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
         """A `while_loop` has no reverse-mode derivative, so the derivative is that of one unwatched pass."""
 
-        def single_pass(
-            constants: list[Any], total: PyTree, examples: PyTree, keep: Any, wanted: Any
-        ) -> PyTree:
-            contributions, aux = jax.vmap(traced.with_constants(constants))(only(wanted, examples))
+        def single_pass(shared: _Shared, total: PyTree, examples: PyTree, keep: Any, wanted: Any) -> PyTree:
+            contributions, aux = jax.vmap(traced.with_constants(shared[0]))(only(wanted, examples))
             return add(total, contributions, keep), aux
 
         return settle(*primals), jax.jvp(single_pass, primals, tangents)[1]
 
-    return settle(traced.constants, total, examples, keep, wanted)
+    return settle((traced.constants, kernels), total, examples, keep, wanted)
 
 
 def only(group: jax.Array, examples: PyTree) -> PyTree:

@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dp_jax._gradients import cpu_convolutions
+from dp_jax._gradients import tracing
+from dp_jax._gradients.convolutions import cpu_forms
+from dp_jax._gradients.convolutions.shared_kernels import Kernels
 from dp_jax._gradients.tracing import TracedFunction
 
 PyTree = Any
@@ -40,18 +42,20 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 _CONTROL_FLOW = ("scan", "while", "cond")
 
 
-def watched(traced: TracedFunction) -> Callable[[PyTree], tuple[PyTree, jax.Array]]:
+def watched(traced: TracedFunction, kernels: Kernels) -> Callable[[PyTree], tuple[PyTree, jax.Array]]:
     """A traced function of one example, to be run under `jax.vmap`. It also returns whether it saw a NaN."""
 
     def wrapped(example: PyTree) -> tuple[PyTree, jax.Array]:
         inputs = jax.tree.leaves(example)
-        outputs, saw_nan = _run(traced.program, inputs, [True] * len(inputs))
+        outputs, saw_nan = _run(traced.program, inputs, [True] * len(inputs), kernels)
         return jax.tree.unflatten(jax.tree.structure(traced.shapes), outputs), saw_nan
 
     return wrapped
 
 
-def _run(program: Any, inputs: Sequence[Any], varies: Sequence[bool]) -> tuple[list[Any], jax.Array]:
+def _run(
+    program: Any, inputs: Sequence[Any], varies: Sequence[bool], kernels: Kernels
+) -> tuple[list[Any], jax.Array]:
     """Evaluates a jaxpr. `varies` marks the inputs that depend on the example."""
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
@@ -62,12 +66,15 @@ def _run(program: Any, inputs: Sequence[Any], varies: Sequence[bool]) -> tuple[l
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     flags = []
-    for equation in jaxpr.eqns:
+    for position, equation in enumerate(jaxpr.eqns):
         operands = [read(atom) for atom in equation.invars]
         operand_varies = [not isinstance(atom, core.Literal) and atom in varying for atom in equation.invars]
         if any(operand_varies):
             varying.update(equation.outvars)
-        if any(operand_varies) and _needs_care(equation):
+        if position in kernels:  # a shared kernel is batched like a product
+            with equation.ctx.manager:
+                results = [cpu_forms.convolve_prepared(operands[0], kernels[position], **equation.params)]
+        elif any(operand_varies) and _needs_care(equation):
             results, seen = _run_with_care(equation, operands, operand_varies)
             flags += seen
         else:
@@ -82,7 +89,7 @@ def _run_with_care(equation: Any, operands: list[Any], varies: list[bool]) -> tu
     if name in _CALLS:
         if equation.params.get("differentiated"):  # keeps `jax.checkpoint` from being optimised away
             operands = jax.lax.optimization_barrier(operands)
-        results, saw_nan = _run(next(core.jaxprs_in_params(equation.params)), operands, varies)
+        results, saw_nan = _run(next(core.jaxprs_in_params(equation.params)), operands, varies, {})
         return results, [saw_nan]
     if name == "scan":
         return _run_scan(equation, operands, varies)
@@ -109,7 +116,7 @@ def _run_scan(equation: Any, operands: list[Any], varies: list[bool]) -> tuple[l
 
     def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], Any]:
         inputs = [*operands[:start], *carry, *row]
-        outputs, saw_nan = _run(body, inputs, [*varies[:start], *[True] * carried, *varies[end:]])
+        outputs, saw_nan = _run(body, inputs, [*varies[:start], *[True] * carried, *varies[end:]], {})
         return outputs[:carried], (outputs[carried:], saw_nan)
 
     settings = {name: options[name] for name in ("length", "reverse", "unroll")}
@@ -136,8 +143,7 @@ def _shares_random_key(equation: Any) -> bool:
 
 
 def _bind(equation: Any, *operands: Any) -> list[Any]:
-    with equation.ctx.manager:
-        if equation.primitive.name == "conv_general_dilated" and jax.default_backend() == "cpu":
-            return [cpu_convolutions.convolve(*operands, **equation.params)]
-        results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
-    return list(results) if equation.primitive.multiple_results else [results]
+    if equation.primitive.name == "conv_general_dilated" and jax.default_backend() == "cpu":
+        with equation.ctx.manager:
+            return [cpu_forms.convolve(*operands, **equation.params)]
+    return tracing.bind(equation, *operands)

@@ -41,6 +41,13 @@ def values_of(atoms: Sequence[Any], program: Any, arguments: PyTree) -> list[Any
     return core.jaxpr_as_fun(program.replace(jaxpr=jaxpr))(*jax.tree.leaves(arguments))
 
 
+def bind(equation: Any, *operands: Any) -> list[Any]:
+    """The results of one equation of a jaxpr."""
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
 def inline_jit_calls(jaxpr: Any) -> Any:
     """The same program without nested `jit` calls, which would hide the operations inside them."""
     equations: list[Any] = []

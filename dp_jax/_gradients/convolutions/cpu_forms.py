@@ -4,11 +4,16 @@ XLA chooses a good layout itself only outside loops, and is up to seven times sl
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from dp_jax._gradients.convolutions import winograd
+
+Options = dict[str, Any]  # the parameters of `conv_general_dilated`, but for the layout and the batch groups
 
 _MOST_PLACES = 25  # each output place costs a copy of the input
 
@@ -17,50 +22,125 @@ def convolve(
     lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, batch_group_count: int, **options: Any
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, computed on NHWC inputs and an HWIO kernel, with no batch groups."""
-    (lhs_batch, lhs_features, *lhs_spatial), (outputs, inputs, *rhs_spatial), out_axes = dimension_numbers
-    lhs = lhs.transpose(lhs_batch, *lhs_spatial, lhs_features)
-    rhs = rhs.transpose(*rhs_spatial, inputs, outputs)
-    if batch_group_count > 1:
+    kernel = _spatial_first(rhs, dimension_numbers)
+
+    def on_channels_last(x: jax.Array) -> jax.Array:
+        if batch_group_count == 1:
+            return _convolve(x, kernel, options)
         # This is the kernel gradient of a grouped convolution. Its groups become feature groups.
-        groups = lhs.reshape(batch_group_count, -1, *lhs.shape[1:])
-        lhs = jnp.moveaxis(groups, 0, -2).reshape(*groups.shape[1:-1], -1)
-        options["feature_group_count"] = batch_group_count
-    last, spatial = lhs.ndim - 1, range(1, lhs.ndim - 1)
-    images, kernel = (0, last, *spatial), (last, last - 1, *range(last - 1))
+        groups = x.reshape(batch_group_count, -1, *x.shape[1:])
+        x = jnp.moveaxis(groups, 0, -2).reshape(*groups.shape[1:-1], -1)
+        return _convolve(x, kernel, options | {"feature_group_count": batch_group_count})
+
+    return _with_channels_last(on_channels_last, lhs, dimension_numbers)
+
+
+def prepare(rhs: jax.Array, *, dimension_numbers: Any, **options: Any) -> jax.Array:
+    """What `convolve_prepared` takes in place of a kernel. It pays if many examples share the kernel."""
+    kernel = _spatial_first(rhs, dimension_numbers)
+    return winograd.transformed(kernel) if winograd.suits(kernel, options) else kernel
+
+
+def convolve_prepared(
+    lhs: jax.Array, prepared: jax.Array, *, dimension_numbers: Any, **options: Any
+) -> jax.Array:
+    def on_channels_last(x: jax.Array) -> jax.Array:
+        if prepared.ndim == x.ndim:
+            return _convolve(x, prepared, options)
+        return winograd.convolve(x, prepared, options["padding"], options["precision"])
+
+    return _with_channels_last(on_channels_last, lhs, dimension_numbers)
+
+
+def _spatial_first(kernel: jax.Array, dimension_numbers: Any) -> jax.Array:
+    outputs, inputs, *spatial = dimension_numbers.rhs_spec
+    if math.prod(kernel.shape[axis] for axis in spatial) > 1:
+        return kernel.transpose(*spatial, inputs, outputs)
+    matrix = kernel.squeeze(spatial)  # XLA folds a transpose into a product only if it is that of a matrix
+    return jnp.expand_dims(matrix if inputs < outputs else matrix.T, range(len(spatial)))
+
+
+def _with_channels_last(fn: Callable[[jax.Array], jax.Array], x: jax.Array, numbers: Any) -> jax.Array:
+    batch, features, *spatial = numbers.lhs_spec
+    y = fn(x.transpose(batch, *spatial, features))
+    return jnp.moveaxis(y, (0, x.ndim - 1, *range(1, x.ndim - 1)), numbers.out_spec)
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
+    output = jax.eval_shape(lambda x, kernel: _by_xla(x, kernel, options), x, kernel)
+    places, taps = math.prod(output.shape[1:-1]), math.prod(kernel.shape[:-2])
     is_grouped = options["feature_group_count"] > 1
-    if is_grouped and rhs.shape[-2] == 1:  # a depthwise kernel is many times faster as HWOI
-        rhs, kernel = rhs.mT, (last - 1, last, *range(last - 1))
-
-    def by_xla(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        numbers = jax.lax.ConvDimensionNumbers(images, kernel, images)
-        return jax.lax.conv_general_dilated(lhs, rhs, dimension_numbers=numbers, **options)
-
-    output = jax.eval_shape(by_xla, lhs, rhs)
-    places = math.prod(output.shape[1:-1])
-    if not is_grouped and 0 < places <= min(_MOST_PLACES, math.prod(rhs.shape[:-2]) - 1):
-        return jnp.moveaxis(_by_patches(lhs, rhs, output, options), images, out_axes)
-    return jnp.moveaxis(by_xla(lhs, rhs), images, out_axes)
+    if not is_grouped and 0 < places <= min(_MOST_PLACES, taps - 1):
+        return _by_patches(x, kernel, output, options)
+    dilated = [axis for axis, gap in enumerate(options["lhs_dilation"]) if gap > 1]
+    if dilated and output.size and {*options["window_strides"], *options["rhs_dilation"]} == {1}:
+        return _by_phases(x, kernel, dilated[0], output, options)
+    if not is_grouped and taps == 1:
+        pixels = _padded(x, options)[:, *(np.s_[::stride] for stride in options["window_strides"])]
+        return _product(pixels, kernel.reshape(kernel.shape[-2:]), output, options)
+    return _by_xla(x, kernel, options)
 
 
-def _by_patches(lhs: jax.Array, rhs: jax.Array, output: Any, options: dict[str, Any]) -> jax.Array:
+def _by_xla(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
+    last, spatial = x.ndim - 1, range(1, x.ndim - 1)
+    images, weights = (0, last, *spatial), (last, last - 1, *range(last - 1))
+    if options["feature_group_count"] > 1 and kernel.shape[-2] == 1:  # depthwise is far faster as HWOI
+        kernel, weights = kernel.mT, (last - 1, last, *range(last - 1))
+    numbers = jax.lax.ConvDimensionNumbers(images, weights, images)
+    return jax.lax.conv_general_dilated(x, kernel, dimension_numbers=numbers, **options)
+
+
+def _product(a: jax.Array, b: jax.Array, output: Any, options: Options) -> jax.Array:
+    return jnp.dot(a, b, precision=options["precision"], preferred_element_type=output.dtype)
+
+
+def _padded(x: jax.Array, options: Options, first_axis: int = 1) -> jax.Array:
+    """`x` with the zeros around and between its pixels written out."""
+    margins = [(0, 0, 0)] * x.ndim
+    for axis, (ends, gap) in enumerate(zip(options["padding"], options["lhs_dilation"], strict=True)):
+        margins[first_axis + axis] = (*ends, gap - 1)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), margins)
+
+
+def _by_patches(x: jax.Array, kernel: jax.Array, output: Any, options: Options) -> jax.Array:
     """One matrix product for each output place. It suits a large window, as a kernel's gradient has."""
-    margins = [
-        (*ends, gap - 1) for ends, gap in zip(options["padding"], options["lhs_dilation"], strict=True)
-    ]
-    padded = jax.lax.pad(jnp.moveaxis(lhs, 0, -1), jnp.zeros((), lhs.dtype), [*margins, (0, 0, 0), (0, 0, 0)])
-    steps, weights = (*options["rhs_dilation"], 1, 1), rhs.reshape(-1, rhs.shape[-1]).T
-    spans = (np.array([*rhs.shape[:-1], len(lhs)]) - 1) * steps + 1
+    padded = _padded(jnp.moveaxis(x, 0, -1), options, first_axis=0)
+    steps, weights = (*options["rhs_dilation"], 1, 1), kernel.reshape(-1, kernel.shape[-1]).T
+    spans = (np.array([*kernel.shape[:-1], len(x)]) - 1) * steps + 1
     starts = np.array([*np.ndindex(output.shape[1:-1])]) * options["window_strides"]
 
     def at_place(start: jax.Array) -> jax.Array:
         patch = jax.lax.dynamic_slice(padded, jnp.pad(start, (0, 2)), spans)[
             tuple(np.s_[::step] for step in steps)
         ]
-        return jnp.dot(
-            weights,
-            patch.reshape(-1, len(lhs)),
-            precision=options["precision"],
-            preferred_element_type=output.dtype,
-        )
+        return _product(weights, patch.reshape(-1, len(x)), output, options)
 
     return jax.lax.map(at_place, starts).transpose(2, 0, 1).reshape(output.shape)
+
+
+def _by_phases(x: jax.Array, kernel: jax.Array, axis: int, output: Any, options: Options) -> jax.Array:
+    """Skips the zeros between pixels along a spatial axis, which a strided convolution's gradient has.
+
+    With a pixel at every `gap`-th place, every `gap`-th output meets pixels with the same few of the kernel's
+    taps. So each such phase of the output is a smaller convolution, with no zeros in it.
+    """
+    gap, (before, _) = options["lhs_dilation"][axis], options["padding"][axis]
+    length, pixels = output.shape[axis + 1], x.shape[axis + 1]
+    count = -(-length // gap)
+    shape = (*output.shape[: axis + 1], count, *output.shape[axis + 2 :])
+
+    def changed(name: str, value: Any) -> Options:
+        return {name: (*options[name][:axis], value, *options[name][axis + 1 :])}
+
+    def phase(index: int) -> jax.Array:
+        first = (before - index) % gap
+        if first >= kernel.shape[axis]:
+            return jnp.zeros_like(x, output.dtype, shape)
+        taps = jax.lax.slice_in_dim(kernel, first, None, gap, axis)
+        low = (before - index - first) // gap
+        ends = (low, count + taps.shape[axis] - 1 - pixels - low)
+        return _convolve(x, taps, options | changed("padding", ends) | changed("lhs_dilation", 1))
+
+    woven = jnp.stack([phase(index) for index in range(gap)], axis + 2)
+    woven = woven.reshape(*shape[: axis + 1], count * gap, *shape[axis + 2 :])
+    return jax.lax.slice_in_dim(woven, 0, length, axis=axis + 1)

@@ -25,6 +25,11 @@ def convolutions(x):
     return nn.ConvTranspose(4, (2, 2), strides=(2, 2))(x)
 
 
+def wide_convolutions(x):
+    """These run as matrix products over the pixels, or over Winograd's tiles, of all lanes at once."""
+    return nn.Conv(4, (1, 1), strides=2)(jnp.tanh(nn.Conv(64, (3, 3))(jnp.tanh(nn.Conv(64, (1, 1))(x)))))
+
+
 def attention_and_norms(x):
     tokens = nn.GroupNorm(2)(x[None]).reshape(16, 8)
     tokens += nn.Embed(256, 8)((jnp.abs(x[..., 0]) * 200).astype(int).ravel() % 256)
@@ -84,6 +89,7 @@ def replaced(batch, slots, example):
     [
         (convolutions, np.float32, None),
         (convolutions, np.float64, 3),
+        (wide_convolutions, np.float32, 3),
         (attention_and_norms, np.float32, 3),
         (attention_and_norms, np.float64, None),
         (recurrence, np.float32, None),

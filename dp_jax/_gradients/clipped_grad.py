@@ -39,7 +39,8 @@ def clipped_grad(
         has_aux: `loss_fn` returns `(loss, aux)`, and `fn` returns `(ClippedSum, aux[B, ...])`.
             The aux values are not private.
         ghost_clipping: Takes the norms of dense layers and embeddings without writing out their per-example
-            gradients, by rewriting the traced program. False gives the same sum from whole gradients.
+            gradients, by rewriting the traced program. False uses whole gradients. The sum is the same,
+            except that a norm over many tokens is rounded up, typically by under 0.1%.
 
     Returns:
         `fn`, whose `mask` is bool[B] and keeps the examples marked True.

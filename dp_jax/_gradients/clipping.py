@@ -63,7 +63,7 @@ def weighted_sum(grads: PyTree, weights: jax.Array, keep: jax.Array) -> PyTree:
         return jnp.where(keep[per_example], widen(g) * weights[per_example], 0)  # since 0 * NaN is NaN
 
     def total(g: Any) -> jax.Array:
-        return g.total(weighted(g.values)) if _is_factored(g) else _sum_rows(weighted(g))
+        return g.total(weighted(g.values), keep) if _is_factored(g) else _sum_rows(weighted(g))
 
     return jax.tree.map(total, grads, is_leaf=_is_factored)
 

@@ -1,9 +1,8 @@
 """Ghost clipping: the norms and sums of per-example gradients that are never written out.
 
-A dense layer that sees one vector an example has an outer product for its gradient, and an embedding's
-gradient is zero outside a few rows. Both show in the traced program, so any model gains without declaring
-its layers. A dense layer over many tokens is left alone: its norm could come from Gram matrices, but
-cancellation there can make the norm too small.
+A dense layer's gradient is a sum of outer products, one for each token that it sees, and an embedding's is
+zero outside a few rows. Both show in the traced program, so any model gains without declaring its layers.
+The clipped sum is then one product of the factors, with no second backward pass (Bu et al., arXiv 2210.00038).
 """
 
 import dataclasses
@@ -19,6 +18,8 @@ from dp_jax._gradients import tracing
 
 PyTree = Any
 _LEAST_SIZE = 1024  # a smaller gradient is quicker to write out
+_EPSILON = 2.0**-23  # twice the relative error of one operation in float32
+_UNDERFLOW = 2.0**-100  # times `_EPSILON`, it is more than a product can lose by underflow
 
 
 @jax.tree_util.register_dataclass
@@ -36,8 +37,31 @@ class OuterProduct:
     def squared_norms(self) -> jax.Array:
         return jnp.sum(self.left**2, axis=1) * jnp.sum(self.values**2, axis=1)
 
-    def total(self, weighted: jax.Array) -> jax.Array:
+    def total(self, weighted: jax.Array, keep: jax.Array) -> jax.Array:
         return jnp.matmul(self.left.T, weighted, precision="highest")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TokenProducts:
+    """The gradient `left.T @ values`, whose factors each have a row for each token."""
+
+    left: jax.Array
+    values: jax.Array
+
+    def squared_norms(self) -> jax.Array:
+        """A bound from above: the sum of the product of two Gram matrices, and all that rounding can take.
+
+        The terms can cancel, so without the second part the norm could come out as zero for a long gradient.
+        """
+        (left, left_error), (right, right_error) = map(_gram_and_error, (self.left, self.values))
+        error = left_error * (jnp.abs(right) + right_error) + jnp.abs(left) * right_error
+        error += 2 * self.left.shape[1] * _EPSILON * jnp.abs(left * right)  # that of the two sums below
+        return (left * right + error).sum(axis=2).sum(axis=1)
+
+    def total(self, weighted: jax.Array, keep: jax.Array) -> jax.Array:
+        left = jnp.where(keep[:, None, None], self.left, 0)
+        return jnp.einsum("bti,bto->io", left, weighted, precision="highest")
 
 
 @jax.tree_util.register_dataclass
@@ -55,11 +79,18 @@ class EmbeddingRows:
     def squared_norms(self) -> jax.Array:
         return jnp.sum(self.values**2, axis=(1, 2))
 
-    def total(self, weighted: jax.Array) -> jax.Array:
+    def total(self, weighted: jax.Array, keep: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(weighted.reshape(-1, weighted.shape[2]), self.index.ravel(), self.count)
 
 
-Factored = OuterProduct | EmbeddingRows
+def _gram_and_error(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inner products of rows [B, T, D], and a bound on the error of each, in any order of summation."""
+    gram = jnp.matmul(rows, rows.mT, precision="highest")
+    lengths = jnp.sqrt(jnp.diagonal(gram, axis1=1, axis2=2) + _UNDERFLOW)
+    return gram, rows.shape[2] * _EPSILON * lengths[:, :, None] * lengths[:, None, :]
+
+
+Factored = OuterProduct | TokenProducts | EmbeddingRows
 
 
 def factored(gradient: Callable[[PyTree], tuple[PyTree, PyTree]]) -> Callable[..., Any]:
@@ -91,7 +122,7 @@ def _whole(out: Any) -> _Recipe:
 
 
 def _recipe(out: Any, producers: dict[Any, Any]) -> _Recipe:
-    """The factors of the gradient `out` if it is an outer product or a scatter, or else `out` itself."""
+    """The factors of the gradient `out` if it is a product or a scatter, or else `out` itself."""
 
     def produced_by(atom: Any, name: str) -> Any:
         equation = None if isinstance(atom, core.Literal) else producers.get(atom)
@@ -104,13 +135,15 @@ def _recipe(out: Any, producers: dict[Any, Any]) -> _Recipe:
         return _whole(out)
     flip = produced_by(out, "transpose")
     if product := produced_by(flip.invars[0] if flip else out, "dot_general"):
-        operands = (
-            product.invars[::-1] if flip and tuple(flip.params["permutation"]) == (1, 0) else product.invars
-        )
-        (summed, _), (batch, _) = product.params["dimension_numbers"]
-        free = [atom.aval.ndim - len(summed) for atom in operands]
-        if not batch and free == [1, 1] and tuple(atom.aval.size for atom in operands) == shape:
-            return operands, _outer
+        order = -1 if flip and tuple(flip.params["permutation"]) == (1, 0) else 1
+        summed, (batch, _) = product.params["dimension_numbers"]
+        operands, summed = product.invars[::order], summed[::order]
+        if not batch and all(atom.aval.ndim == len(summed[0]) + 1 for atom in operands):
+            tokens = operands[0].aval.size // shape[0]
+            if tokens == 1:
+                return operands, _outer
+            if 0 < tokens * sum(shape) <= math.prod(shape) / 2:  # or the Gram matrices would cost more
+                return operands, lambda *both: TokenProducts(*map(_by_token, both, summed))
     if scatter := produced_by(out, "scatter-add"):
         start, index, values = scatter.invars
         zeros, numbers = produced_by(start, "broadcast_in_dim"), scatter.params["dimension_numbers"]
@@ -126,6 +159,11 @@ def _outer(left: jax.Array, right: jax.Array) -> OuterProduct:
     left, right = left.ravel().astype(jnp.float32), right.ravel().astype(jnp.float32)
     size = jnp.abs(left).sum()
     return OuterProduct(jnp.where(jnp.isfinite(size), left / jnp.where(size > 0, size, 1), 0), right * size)
+
+
+def _by_token(factor: jax.Array, token_axes: Sequence[int]) -> jax.Array:
+    rows = jnp.moveaxis(factor, token_axes, range(len(token_axes)))
+    return rows.reshape(-1, rows.shape[-1]).astype(jnp.float32)
 
 
 def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> EmbeddingRows:

@@ -70,7 +70,8 @@ def _convolve(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
     output = jax.eval_shape(lambda x, kernel: _by_xla(x, kernel, options), x, kernel)
     places, taps = math.prod(output.shape[1:-1]), math.prod(kernel.shape[:-2])
     is_grouped = options["feature_group_count"] > 1
-    if not is_grouped and 0 < places <= min(_MOST_PLACES, taps - 1):
+    is_depthwise = is_grouped and len(x) == 1  # if this is a kernel's gradient
+    if not is_depthwise and 0 < places <= min(_MOST_PLACES, taps - 1):
         return _by_patches(x, kernel, output, options)
     dilated = [axis for axis, gap in enumerate(options["lhs_dilation"]) if gap > 1]
     if dilated and output.size and {*options["window_strides"], *options["rhs_dilation"]} == {1}:
@@ -91,7 +92,7 @@ def _by_xla(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
 
 
 def _product(a: jax.Array, b: jax.Array, output: Any, options: Options) -> jax.Array:
-    return jnp.dot(a, b, precision=options["precision"], preferred_element_type=output.dtype)
+    return jnp.matmul(a, b, precision=options["precision"], preferred_element_type=output.dtype)
 
 
 def _padded(x: jax.Array, options: Options, first_axis: int = 1) -> jax.Array:
@@ -103,19 +104,21 @@ def _padded(x: jax.Array, options: Options, first_axis: int = 1) -> jax.Array:
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, output: Any, options: Options) -> jax.Array:
-    """One matrix product for each output place. It suits a large window, as a kernel's gradient has."""
+    """One matrix product for each output place and group. It suits a large window, as a kernel's gradient has."""
     padded = _padded(jnp.moveaxis(x, 0, -1), options, first_axis=0)
-    steps, weights = (*options["rhs_dilation"], 1, 1), kernel.reshape(-1, kernel.shape[-1]).T
-    spans = (np.array([*kernel.shape[:-1], len(x)]) - 1) * steps + 1
+    groups, steps = options["feature_group_count"], (*options["rhs_dilation"], 1, 1)
+    weights = kernel.reshape(-1, groups, kernel.shape[-1] // groups).transpose(1, 2, 0)
+    spans = (np.array([*kernel.shape[:-2], x.shape[-1], len(x)]) - 1) * steps + 1
     starts = np.array([*np.ndindex(output.shape[1:-1])]) * options["window_strides"]
 
     def at_place(start: jax.Array) -> jax.Array:
         patch = jax.lax.dynamic_slice(padded, jnp.pad(start, (0, 2)), spans)[
             tuple(np.s_[::step] for step in steps)
         ]
-        return _product(weights, patch.reshape(-1, len(x)), output, options)
+        by_group = jnp.moveaxis(patch.reshape(-1, groups, kernel.shape[-2], len(x)), 1, 0)
+        return _product(weights, by_group.reshape(groups, -1, len(x)), output, options)
 
-    return jax.lax.map(at_place, starts).transpose(2, 0, 1).reshape(output.shape)
+    return jnp.moveaxis(jax.lax.map(at_place, starts), -1, 0).reshape(output.shape)
 
 
 def _by_phases(x: jax.Array, kernel: jax.Array, axis: int, output: Any, options: Options) -> jax.Array:

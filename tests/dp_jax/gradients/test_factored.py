@@ -32,8 +32,13 @@ MODELS = {
     "linen under jit": (jax.jit(by_linen), ("OuterProduct", "EmbeddingRows")),
     "clipped indices": (
         lambda w, t: w["table"].at[t].get(mode="clip") @ w["square"],
-        (None, "EmbeddingRows"),
+        ("TokenProducts", "EmbeddingRows"),
     ),
+    "tokens on two axes": (
+        lambda w, t: jnp.einsum("oi,aib->aob", w["square"], w["table"][t].reshape(2, 32, 2)),
+        ("TokenProducts", "EmbeddingRows"),
+    ),
+    "too many tokens": (lambda w, t: w["table"][jnp.tile(t, 3)] @ w["square"], (None, "EmbeddingRows")),
     "tied weights": (lambda w, t: w["table"] @ (w["square"] @ (bag(w, t) @ w["square"])), (None, None)),
     "columns": (lambda w, t: w["square"][:, t % 32], (None, None)),
 }
@@ -102,6 +107,33 @@ def test_no_scale_of_the_two_factors_escapes_the_clip_norm():
             assert norm <= 0.5, (left, right)
             if 1 <= left * right <= 1e6 and max(left, right) < 1e38:
                 assert norm > 0.499, (left, right)
+
+
+def over_tokens(weights, pair):
+    """Its gradient is `pair[0].T @ pair[1]`."""
+    return jnp.sum(pair[0] @ weights * pair[1])
+
+
+def test_tokens_that_nearly_cancel_do_not_escape_the_clip_norm():
+    summed = jax.jit(dp_jax.clipped_grad(over_tokens, CLIP))
+    for gap in np.logspace(-7, -1, 200):
+        pair = np.float32(1e3 * RNG.normal(size=(1, 2, 1, 32)) * (1 + gap * RNG.normal(size=(1, 2, 4, 32))))
+        pair[0, 1, ::2] *= -1
+        norm = np.linalg.norm(np.asarray(summed(WEIGHTS["square"], pair).total, float))
+        assert (0.49 if gap > 0.03 else 0) <= norm <= 0.5, gap
+
+
+def test_no_scale_of_one_token_escapes_the_clip_norm_or_spoils_the_sum():
+    summed = jax.jit(dp_jax.clipped_grad(over_tokens, dp_jax.ClipOnly(clip_norm=1e-3, batch_size=1)))
+    scales = [0, 1e-37, 1e-25, 1e-20, 1e-19, 1, 1e18, 1e19, 1e25, 3e38, np.inf, np.nan]
+    for left in scales:
+        for right in scales:
+            pair = np.zeros((1, 2, 4, 32), np.float32)
+            pair[0, 0, 0], pair[0, 1, 0], pair[0, 0, 1, 0] = left, right, 1
+            assert np.linalg.norm(np.asarray(summed(WEIGHTS["square"], pair).total, float)) <= 1e-3, (
+                left,
+                right,
+            )
 
 
 @pytest.mark.parametrize(

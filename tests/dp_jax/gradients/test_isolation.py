@@ -30,6 +30,11 @@ def wide_convolutions(x):
     return nn.Conv(4, (1, 1), strides=2)(jnp.tanh(nn.Conv(64, (3, 3))(jnp.tanh(nn.Conv(64, (1, 1))(x)))))
 
 
+def dense_over_tokens(x):
+    """The second layer is wide enough for its norm to come from Gram matrices."""
+    return nn.Dense(64)(nn.Dense(64)(x.reshape(4, -1)))
+
+
 def attention_and_norms(x):
     tokens = nn.GroupNorm(2)(x[None]).reshape(16, 8)
     tokens += nn.Embed(256, 8)((jnp.abs(x[..., 0]) * 200).astype(int).ravel() % 256)
@@ -90,6 +95,7 @@ def replaced(batch, slots, example):
         (convolutions, np.float32, None),
         (convolutions, np.float64, 3),
         (wide_convolutions, np.float32, 3),
+        (dense_over_tokens, np.float32, None),
         (attention_and_norms, np.float32, 3),
         (attention_and_norms, np.float64, None),
         (recurrence, np.float32, None),

@@ -9,6 +9,7 @@ import optax
 
 import dp_jax
 from dp_jax._shared import factored, isolated_sum
+from tta_jax._core import microbatch
 from tta_jax._core.adapter import AdapterState, Rule
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
@@ -48,6 +49,6 @@ class PerExampleRule(Rule):
             self.zeros(state.adapted),
             (inputs, state.slot_keys(mask.size)),
             mask,
-            microbatch_size=self.microbatch_size,
+            microbatch_size=microbatch.size_for(inputs, self.microbatch_size),
         )
         return total, state.memory, logits

@@ -12,6 +12,7 @@ import numpy as np
 from _dp_io import messages
 from _dp_nn.local_devices import LocalDevices
 from dp_jax._shared import HostRandom
+from tta_jax._core import microbatch
 from tta_jax._images import file_types
 from tta_jax._images.image_set import ImageSet
 from tta_jax._images.stored import StoredImage
@@ -20,7 +21,6 @@ from tta_jax.models._classifier import Classifier
 T = TypeVar("T")
 
 _THREADS = min(8, os.cpu_count() or 1)
-_PIXELS_IN_CPU_CACHE = 2 * 224 * 224
 
 
 class ImageBatch(NamedTuple):
@@ -48,8 +48,7 @@ def microbatch_size(classifier: Classifier) -> int:
     """How many images to send through a model at once. A CPU is fastest with what fits its cache."""
     per_device = 64
     if jax.default_backend() == "cpu":
-        height, width = classifier.input_shape[:2]
-        per_device = max(1, min(per_device, _PIXELS_IN_CPU_CACHE // (height * width)))
+        per_device = min(per_device, microbatch.fitting_cpu_cache(classifier.input_shape))
     return LocalDevices().count * per_device
 
 

@@ -39,7 +39,8 @@ def adapter(
         trainable: Chooses parameters by their path, a tuple of strings. By default, the scales and
             biases of normalisation layers.
         window: How many batches are summed, at fixed parameters, before one update.
-        microbatch_size: How many examples pass through the model at once; by default, the whole batch.
+        microbatch_size: How many examples pass through the model at once. By default, as many as fit a
+            CPU's cache, which is two images of 224 pixels; or on an accelerator, the whole batch.
         ghost_clipping: As in `dp_jax.clipped_grad`. Only the private form uses it, on trainable matrices.
     """
     if not isinstance(method, Method):

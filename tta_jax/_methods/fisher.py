@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from dp_jax._shared import checked_mask, isolated_sum, weighted_sum
-from tta_jax._core import class_scores, parameters
+from tta_jax._core import class_scores, microbatch, parameters
 from tta_jax._core.parameters import Adapted, PyTree, Selector
 from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 
@@ -58,5 +58,5 @@ def _mean_gradient(
         optax.tree.zeros_like(adapted),
         batch,
         mask,
-        microbatch_size=microbatch_size,
+        microbatch_size=microbatch.size_for(batch, microbatch_size),
     )[0]

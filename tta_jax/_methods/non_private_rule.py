@@ -14,7 +14,7 @@ import optax
 
 import dp_jax
 from dp_jax._shared import clip_and_sum, isolated_sum, local_copy, squared_norms, weighted_sum
-from tta_jax._core import class_scores
+from tta_jax._core import class_scores, microbatch
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
@@ -91,10 +91,9 @@ class NonPrivateRule:
             (value, (keep, logits)), grads = gradient(local_copy(point, slot), slot)
             return grads, Pass(grads, value, keep, logits)
 
+        size = microbatch.size_for(slots[0], self.microbatch_size)
         # Nothing is summed yet: the rows come back whole, as aux.
-        _, rows = isolated_sum(
-            per_example, lambda *_: None, None, slots, mask, microbatch_size=self.microbatch_size
-        )
+        _, rows = isolated_sum(per_example, lambda *_: None, None, slots, mask, microbatch_size=size)
         return rows._replace(keep=rows.keep & mask & jnp.isfinite(squared_norms(rows.grads)))
 
     def update(

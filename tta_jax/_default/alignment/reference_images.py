@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dp_jax._shared import isolated_sum
+from tta_jax._core import microbatch
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import ApplyFn, PerExampleModel
 
@@ -51,7 +52,7 @@ class ReferenceImages:
                 (),
                 batch,
                 jnp.ones(_BATCH, bool),
-                microbatch_size=self.microbatch_size,
+                microbatch_size=microbatch.size_for(batch, self.microbatch_size),
             )[1]
 
         return mapped

@@ -30,6 +30,24 @@ def _broadcast(values: jax.Array, like: jax.Array, axes: tuple[int, ...]) -> jax
     return jax.lax.broadcast_in_dim(values, like.shape, axes)
 
 
+def layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float) -> jax.Array:
+    """Layer normalisation over the last axis."""
+    rows = x.reshape(-1, x.shape[-1])
+    rows -= _broadcast(rows.mean(axis=1), rows, (0,))
+    rows *= _broadcast(jax.lax.rsqrt(jnp.mean(rows**2, axis=1) + epsilon), rows, (0,))
+    return (rows * _broadcast(scale, rows, (1,)) + _broadcast(bias, rows, (1,))).reshape(x.shape)
+
+
+@jax.custom_jvp
+def softmax(rows: jax.Array) -> jax.Array:
+    """The softmax of each row of a matrix."""
+    weights = jnp.exp(rows - _broadcast(rows.max(axis=1), rows, (0,)))
+    return weights * _broadcast(1 / weights.sum(axis=1), rows, (0,))
+
+
+softmax.defjvps(lambda tangent, y, _: y * (tangent - _broadcast((y * tangent).sum(axis=1), y, (0,))))
+
+
 class LayerNorm(nn.Module):
     """Layer normalisation over the last axis, with the parameter names of `flax.linen.LayerNorm`."""
 
@@ -39,10 +57,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        rows = x.reshape(-1, x.shape[-1])
-        rows -= _broadcast(rows.mean(axis=1), rows, (0,))
-        rows *= _broadcast(jax.lax.rsqrt(jnp.mean(rows**2, axis=1) + self.epsilon), rows, (0,))
-        return (rows * _broadcast(scale, rows, (1,)) + _broadcast(bias, rows, (1,))).reshape(x.shape)
+        return layer_norm(x, scale, bias, self.epsilon)
 
 
 def attention(

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from _dp_nn import layers
 from _dp_nn.graphs.element_types import wide
 from _dp_nn.graphs.operators import reductions
 from _dp_nn.graphs.operators.registry import Array, Call, Layout, operator
@@ -20,6 +21,11 @@ def _by_channel(values: Array, like: Array) -> Array:
 
 def _along_last(values: Array, like: Array) -> Array:
     return values.reshape(*[1] * (like.ndim - 1), -1)
+
+
+def _is_along_rows(call: Call, x: Array, axes: Axes) -> bool:
+    """Whether the quicker forms of `layers` apply, which work along the last axis of a JAX array."""
+    return call.xp is not np and x.size > 0 and axes in ((-1,), (x.ndim - 1,))
 
 
 def _standardised(call: Call, x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
@@ -86,9 +92,16 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
+    bias = np.zeros(scale.shape, scale.dtype) if bias is None else bias
+    if (
+        call.outputs == 1
+        and _is_along_rows(call, x, _axes_from(axis, x))
+        and scale.shape == bias.shape == x.shape[-1:]
+    ):
+        return (layers.layer_norm(wide(x), scale, bias, epsilon).astype(x.dtype),)
     y, mean, variance = _standardised(call, x, _axes_from(axis, x), epsilon)
-    return y * scale if bias is None else y * scale + bias, mean, 1 / call.xp.sqrt(variance + epsilon)
+    return y * scale + bias, mean, 1 / call.xp.sqrt(variance + epsilon)
 
 
 @operator("RMSNormalization")
@@ -127,6 +140,8 @@ def _shifted(call: Call, x: Array, axis: int | None) -> tuple[Array, Axes]:
 @operator("Softmax")
 def softmax(call: Call, x: Array, *, axis: int | None = None) -> Array:
     shifted, axes = _shifted(call, x, axis)
+    if _is_along_rows(call, x, axes):
+        return layers.softmax(wide(x).reshape(-1, x.shape[-1])).reshape(x.shape).astype(x.dtype)
     weights = call.xp.exp(shifted)
     return (weights / weights.sum(axis=axes, keepdims=True)).astype(x.dtype)
 

@@ -4,7 +4,7 @@ from dp_jax._gradients.clipping import clip_and_sum, squared_norms, weighted_sum
 from dp_jax._gradients.ghost_norms import factored
 from dp_jax._gradients.isolation import isolated_sum
 from dp_jax._gradients.microbatches import check_microbatch_size, checked_mask
-from dp_jax._gradients.tracing import inline_jit_calls, values_of
+from dp_jax._gradients.tracing import bind, inline_jit_calls, values_of
 from dp_jax._mechanism.gaussian import deviation_of_sum
 from dp_jax._mechanism.secret_state import Secret, require_present
 from dp_jax._random.host import HostRandom, Shape
@@ -16,6 +16,7 @@ __all__ = [
     "HostRandom",
     "Secret",
     "Shape",
+    "bind",
     "check_microbatch_size",
     "checked_mask",
     "clip_and_sum",

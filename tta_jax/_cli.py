@@ -140,6 +140,9 @@ def adapt(
     copies: cli.Copies = None,
     trainable: Trainable = None,
     precision: Precision = "auto",
+    exact_gradients: Annotated[
+        bool, typer.Option("--exact-gradients", help="Forgo the quicker backward pass for wide transformers.")
+    ] = False,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,
     as_json: cli.JsonFlag = False,

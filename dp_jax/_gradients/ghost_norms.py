@@ -2,7 +2,7 @@
 
 A dense layer's gradient is a sum of outer products, one for each token that it sees, and an embedding's is
 zero outside a few rows. Both show in the traced program, so any model gains without declaring its layers.
-The clipped sum is then one product of the factors, with no second backward pass (Bu et al., arXiv 2210.00038).
+The clipped sum is then one product of the factors, as in book-keeping (Bu et al., arXiv 2210.00038).
 """
 
 import dataclasses

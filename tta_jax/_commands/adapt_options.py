@@ -67,6 +67,7 @@ class AdaptOptions:
     clip_norm: float | None = None
     fisher_images: str | Path | None = None
     precision: str = "auto"
+    exact_gradients: bool = False
     group_by: str | None = None
     trainable: Sequence[str] | str | None = None
 
@@ -219,9 +220,14 @@ class AdaptOptions:
             )
 
     def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:
-        """What must stay the same when a run carries on. The precision may change with the machine."""
+        """What must stay the same when a run carries on. What only affects the speed may change."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del options["precision"], options["no_verdict"], options["reference_images"]
+        del (
+            options["precision"],
+            options["exact_gradients"],
+            options["no_verdict"],
+            options["reference_images"],
+        )
         reference = self.reference_images and work_folder.digest_of(
             open_images(self.reference_images).records
         )
@@ -265,6 +271,7 @@ class AdaptOptions:
             balanced=self.balanced and reference is None,
             class_shares=self.class_shares if reference is None else None,
             live=live,
+            exact_gradients=self.exact_gradients,
             multi_label=classifier.multi_label,
             trainable=self._selector(classifier),
             microbatch_size=batching.microbatch_size(classifier),

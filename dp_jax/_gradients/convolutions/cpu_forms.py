@@ -104,7 +104,7 @@ def _padded(x: jax.Array, options: Options, first_axis: int = 1) -> jax.Array:
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, output: Any, options: Options) -> jax.Array:
-    """One matrix product for each output place and group. It suits a large window, as a kernel's gradient has."""
+    """A matrix product for each output place and group. It suits the large window of a kernel's gradient."""
     padded = _padded(jnp.moveaxis(x, 0, -1), options, first_axis=0)
     groups, steps = options["feature_group_count"], (*options["rhs_dilation"], 1, 1)
     weights = kernel.reshape(-1, groups, kernel.shape[-1] // groups).transpose(1, 2, 0)

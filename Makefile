@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMA := ,
 
-.PHONY: install demo test lint docs test-pretrained test-install
+.PHONY: install demo test lint docs test-pretrained test-install accelerator-check
 
 install: $(VENV)/.has-demo
 
@@ -24,6 +24,10 @@ docs: $(VENV)/.has-docs
 
 test-install:
 	tests/install.sh $(PYTHON)
+
+# In the environment that is active, so that it needs no network. That needs the `test` extra.
+accelerator-check:
+	$(PYTHON) benchmarks/accelerator_check.py $(OPTIONS)
 
 # In an environment of its own, because transformers holds back some of our dependencies.
 test-pretrained:

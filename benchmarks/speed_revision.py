@@ -25,7 +25,7 @@ import typer
 from _dp_io import cli, messages
 
 from harness import choices, tables
-from races import inputs, training_steps
+from races import inputs, training_losses
 
 CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ("_dp_", "accounting", "dp_jax", "tta_jax")  # the prefixes of the modules to swap
@@ -48,7 +48,7 @@ class ConvNet(nn.Module):
 def _training_job(model: str) -> tuple[Callable[..., jax.Array], Any, Any]:
     """One example's loss, the parameters, and a batch."""
     if model in ("MLP", "transformer"):
-        return training_steps.loss, inputs.training_weights(model), inputs.training_batch(model)
+        return training_losses.loss, inputs.training_weights(model), inputs.training_batch(model)
     network, random = (
         ConvNet({"CNN": 1, "grouped CNN": 4, "depthwise CNN": 32}[model]),
         np.random.default_rng(0),

@@ -1,24 +1,30 @@
 """Our contestants in adaptation: bare steps, and the whole command."""
 
+import contextlib
 import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import traverse_util
 from PIL import Image
 
 import dp_jax
 import tta_jax
+from _dp_io import checkpoints, files
+from _dp_nn import tensor_map
 from tta_jax._commands.adapt_options import AdaptOptions
 from tta_jax._commands.method_names import METHODS
 from tta_jax._core import parameters
 from tta_jax._images import batching
-from tta_jax.models import _precision
+from tta_jax.models import _registry
 from tta_jax.models._architectures.vit import ViT
+from tta_jax.models._architectures.vit_checkpoint import VIT
 
 from races import inputs
 from races.timing import Runner
@@ -45,7 +51,7 @@ def _vit_flops(vit: ViT, tokens: int) -> float:
 
 
 def _stepping(adapter: Any, classifier: Any, precision: str, batch: int, steps: int = 1) -> Runner:
-    params, images = _precision.cast(classifier.params, precision), jnp.asarray(inputs.images(batch))
+    params, images = classifier._network.in_precision(precision), jnp.asarray(inputs.images(batch))
     states, step = [adapter.init(params)], jax.jit(adapter.step)
 
     def run() -> None:
@@ -56,9 +62,38 @@ def _stepping(adapter: Any, classifier: Any, precision: str, batch: int, steps: 
         source = parameters.by_name(params)
         return inputs.update((np.asarray(source[n]), np.asarray(x)) for n, x in states[0].adapted.items())
 
-    module = classifier._network.module
+    module = getattr(classifier._network, "module", None)
     flops = isinstance(module, ViT) and steps * batch * _vit_flops(module, params["positions"].shape[1])
     return Runner(run, result, flops or None)
+
+
+def write_vit(folder: str, blocks: int) -> Runner:
+    """ViT-B/16 with random weights and this many blocks, as transformers saves it."""
+    config = {**inputs.VIT_BASE, "num_hidden_layers": blocks, "id2label": {i: str(i) for i in range(1000)}}
+    Path(folder).mkdir()
+    files.write_json(Path(folder, checkpoints.CONFIG), config)
+    files.write_json(Path(folder, "preprocessor_config.json"), {"image_processor_type": "ViTImageProcessor"})
+    blueprint = VIT.from_transformers(files.read_json(Path(folder, checkpoints.CONFIG)), Path(folder))
+    shapes = traverse_util.flatten_dict(tensor_map.param_shapes(blueprint.module, inputs.images(1)), sep="/")
+    weights = inputs.random_weights({name: leaf.shape for name, leaf in shapes.items()})
+    tensors = blueprint.tensor_maps[0].dump(traverse_util.unflatten_dict(weights, sep="/"))
+    checkpoints.write_tensors(Path(folder, checkpoints.WEIGHTS), tensors, {"format": "pt"})
+    return Runner(lambda: None)
+
+
+def _load(model: str, as_graph: bool) -> tta_jax.Classifier:
+    """With `as_graph`, even a model that we have a tuned module for is exported."""
+    with (
+        mock.patch.object(_registry, "blueprint", return_value=None) if as_graph else contextlib.nullcontext()
+    ):
+        return tta_jax.load_classifier(model)
+
+
+def default(model: str, batch: int, precision: str, exact: bool = False, as_graph: bool = False) -> Runner:
+    """The commands' adapter at epsilon 10. It updates once in 64 records, which costs next to nothing."""
+    classifier = _load(model, as_graph)
+    adapter = AdaptOptions(epsilon=10, no_verdict=True, exact_gradients=exact).adapter_for(classifier, 1024)
+    return _stepping(adapter, classifier, precision, batch)._replace(flops=None)
 
 
 def method(model: str, batch: int, precision: str, private: bool, name: str = "tent") -> Runner:

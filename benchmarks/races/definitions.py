@@ -5,12 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from races import timing
+from races import inputs, timing
 from races.timing import Contestant
 
-OURS, PRODUCTS = "dp-jax", "matrix products"
+OURS, TENT, NOT_PRIVATE, PRODUCTS = "dp-jax", "dp-jax, private Tent", "JAX, not private", "matrix products"
 ENCODERS = {"MiniLM": "sentence-transformers/all-MiniLM-L6-v2", "BERT-base": "google-bert/bert-base-uncased"}
 GB = 1e9
+
+_ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
+_EXPORT = ("torch", "transformers", "onnxscript")
+_NEEDS = {
+    PRODUCTS: ("torch",),
+    "PyTorch": ("torch", "transformers"),
+    "Opacus": ("torch", "transformers", "opacus"),
+    "transformers": ("torch", "transformers"),
+    "sentence-transformers": ("sentence_transformers",),
+    "ONNX Runtime": ("torch", "transformers", "onnxruntime"),
+}
 
 
 class Target(NamedTuple):
@@ -34,7 +45,7 @@ class Race(NamedTuple):
 class Options:
     vit: str
     batch: int
-    peer_microbatch: int
+    peer_microbatches: Sequence[int]
     glue: Path | None
     scratch: Path
 
@@ -43,38 +54,89 @@ def _prepare(builder: str, **options: Any) -> None:
     timing.measure([Contestant("", builder, options)], rounds=0, tolerance=0)
 
 
-def _tent(title: str, model: str, precision: str, limit: float, options: Options) -> Race:
-    """Rounding moves single gradients in bfloat16, so there the updates agree only roughly."""
+def random_vit(scratch: Path, blocks: int) -> str:
+    _prepare("races.adaptation.write_vit", folder=(folder := str(scratch / "vit")), blocks=blocks)
+    return folder
+
+
+def _peer(
+    team: str, builder: str, options: dict[str, Any], setting: str = "", computes: str | None = None
+) -> Contestant:
+    return Contestant(team, f"races.peers.{builder}", options, setting, computes, needs=_NEEDS[team])
+
+
+def _adaptation(title: str, model: str, precision: str, options: Options, *targets: Target) -> Race:
+    """Our private Tent is there to check Opacus against. In bfloat16 they agree only roughly."""
     shared = {"model": model, "batch": options.batch, "precision": precision}
-    peer = shared | {"microbatch": options.peer_microbatch}
     contestants = [
-        Contestant(OURS, "races.adaptation.method", shared | {"private": True}, "private", "private update"),
-        Contestant("Opacus", "races.pytorch.tent", peer | {"private": True}, "private", "private update"),
-        Contestant("PyTorch", "races.pytorch.tent", peer | {"private": False}, "not private"),
+        Contestant(OURS, "races.adaptation.default", shared, "the default"),
+        Contestant(TENT, "races.adaptation.method", shared | {"private": True}, computes="private update"),
         Contestant(PRODUCTS, "races.adaptation.products", {"precision": precision}, "JAX"),
-        Contestant(PRODUCTS, "races.pytorch.products", {"precision": precision}, "PyTorch"),
+        _peer(PRODUCTS, "shared.products", {"precision": precision}, "PyTorch"),
     ]
-    targets = [Target(OURS, [team], limit) for team in ("Opacus", "PyTorch")[: 2 if limit < 1 else 1]]
-    tolerance = 2e-3 if precision == "float32" else 0.25
-    return Race(f"Tent, {title}, batch {options.batch}, {precision}", contestants, targets, tolerance)
+    for size in options.peer_microbatches:
+        peer, setting = shared | {"microbatch": size}, f"microbatch {size}"
+        contestants += [
+            _peer("Opacus", "adaptation.tent", peer | {"private": True}, setting, "private update"),
+            _peer("PyTorch", "adaptation.tent", peer | {"private": False}, f"not private, {setting}"),
+        ]
+    tolerance = 2e-2 if precision == "float32" else 0.25  # a ReLU near zero can flip
+    return Race(f"Adaptation, {title}, batch {options.batch}, {precision}", contestants, targets, tolerance)
+
+
+_VIT_TARGETS = Target(OURS, ["PyTorch"], 0.7), Target(OURS, [], 2.5 * GB, "memory")
 
 
 def vit(options: Options) -> Iterator[Race]:
-    yield _tent("ViT", options.vit, "float32", 0.85, options)
+    yield _adaptation("ViT", options.vit, "float32", options, *_VIT_TARGETS)
 
 
 def vit_mixed(options: Options) -> Iterator[Race]:
-    yield _tent("ViT", options.vit, "bfloat16", 0.85, options)
+    yield _adaptation("ViT", options.vit, "bfloat16", options, *_VIT_TARGETS)
+
+
+def vit_graph(options: Options) -> Iterator[Race]:
+    shared = {"model": options.vit, "batch": options.batch, "precision": "float32", "exact": True}
+    contestants = [
+        Contestant("our module", "races.adaptation.default", shared),
+        Contestant("its graph", "races.adaptation.default", shared | {"as_graph": True}, needs=_EXPORT),
+    ]
+    yield Race(
+        f"Exact gradients, ViT, batch {options.batch}",
+        contestants,
+        [Target("its graph", ["our module"], 1.15)],
+    )
+
+
+def _convolutional(name: str, options: Options) -> Iterator[Race]:
+    folder = str(options.scratch / name)
+    writer = Contestant(
+        "", "races.peers.adaptation.write_model", {"name": name, "folder": folder}, needs=_EXPORT
+    )
+    if writer.missing:
+        yield Race(f"Adaptation, {name}", [writer._replace(team=OURS)])
+        return
+    _prepare(writer.builder, **writer.options)
+    yield _adaptation(
+        name, folder, "float32", options, Target(OURS, ["Opacus"], 1), Target(OURS, ["PyTorch"], 1.1)
+    )
 
 
 def convnext(options: Options) -> Iterator[Race]:
-    _prepare("races.pytorch.write_convnext", folder=(folder := str(options.scratch / "convnext")))
-    yield _tent("ConvNeXt-T", folder, "float32", 1.0, options)
+    return _convolutional("ConvNeXt-T", options)
+
+
+def resnet(options: Options) -> Iterator[Race]:
+    return _convolutional("ResNet-50", options)
+
+
+def mobilenet(options: Options) -> Iterator[Race]:
+    return _convolutional("MobileNetV2", options)
 
 
 def methods(options: Options) -> Iterator[Race]:
     for name in ("tent", "eata", "sar", "deyo", "come"):
-        shared = {"model": options.vit, "batch": 8, "precision": "float32"}
+        shared = {"model": options.vit, "batch": options.batch, "precision": "float32"}
         ours = shared | {"name": name}
         plain = "plain update" if name == "tent" else None
         contestants = [
@@ -82,9 +144,10 @@ def methods(options: Options) -> Iterator[Race]:
             Contestant("original", "races.adaptation.method", ours | {"private": False}, computes=plain),
         ]
         if plain:
-            peer = shared | {"private": False, "microbatch": options.peer_microbatch}
-            contestants.append(Contestant("PyTorch", "races.pytorch.tent", peer, computes=plain))
-        yield Race(f"{name}, ViT, batch 8, float32", contestants, [Target("private", ["original"], 1.05)])
+            peer = shared | {"private": False, "microbatch": options.peer_microbatches[0]}
+            contestants.append(_peer("PyTorch", "adaptation.tent", peer, computes=plain))
+        title = f"{name}, ViT, batch {options.batch}, float32"
+        yield Race(title, contestants, [Target("private", ["original"], 1.03)])
 
 
 def command(options: Options) -> Iterator[Race]:
@@ -136,27 +199,43 @@ def starts(options: Options) -> Iterator[Race]:
     )
 
 
+def _training(
+    model: str, microbatches: Sequence[int | None], peers: Sequence[Contestant], *targets: Target
+) -> Race:
+    contestants = [
+        Contestant(team, f"races.training_steps.{builder}", {"microbatch": size}, _microbatch(size), computes)
+        for team, builder, computes in ((OURS, "ours", "update"), (NOT_PRIVATE, "not_private", None))
+        for size in microbatches
+    ]
+    contestants = [each._replace(options={**each.options, "model": model}) for each in (*contestants, *peers)]
+    return Race(f"A training step, {model}, batch {inputs.TRAINING_BATCH[model]}", contestants, targets)
+
+
+def _microbatch(size: int | None) -> str:
+    return f"microbatch {size}" if size else "whole batch"
+
+
 def training(_: Options) -> Iterator[Race]:
-    for model in ("MLP", "transformer"):
-        entries: list[tuple[str, str, dict[str, Any], str]] = [
-            *(
-                (team, builder, {"microbatch": size}, f"microbatch {size or 256}")
-                for team, builder in (
-                    (OURS, "races.training_steps.ours"),
-                    ("jax-privacy", "races.training_steps.jax_privacy"),
-                )
-                for size in (None, 32, 4)
-            ),
-            ("optax.contrib", "races.training_steps.optax_contrib", {}, ""),
-            ("Opacus", "races.pytorch.training", {"ghost": False}, "hooks"),
-            ("Opacus", "races.pytorch.training", {"ghost": True}, "ghost clipping"),
-        ]
-        contestants = [
-            Contestant(team, builder, own | {"model": model}, setting, "update")
-            for team, builder, own, setting in entries
-        ]
-        target = Target(OURS, ["jax-privacy", "optax.contrib", "Opacus"], 1.0)
-        yield Race(f"A private training step, {model}, batch 256", contestants, [target])
+    hooks = _peer("Opacus", "training.training", {"ghost": False}, "hooks", "update")
+    ghost = _peer("Opacus", "training.training", {"ghost": True}, "ghost clipping", "update")
+    peers = [
+        hooks,
+        ghost,
+        Contestant("optax.contrib", "races.training_steps.optax_contrib", computes="update"),
+    ]
+    for size in (32, 4):
+        builder, options = "races.training_steps.jax_privacy", {"microbatch": size}
+        peers.append(
+            Contestant("jax-privacy", builder, options, _microbatch(size), "update", needs=["jax_privacy"])
+        )
+    fastest = Target(OURS, ["jax-privacy", "optax.contrib", "Opacus"], 1.0)
+    yield _training("MLP", [None], peers, fastest)
+    yield _training("transformer", [None, 32, 16], peers, fastest, Target(OURS, [NOT_PRIVATE], 1.25))
+    yield _training("ResNeXt", [None, 8], [hooks, ghost], Target(OURS, ["Opacus"], 1.0))
+
+
+def lora(_: Options) -> Iterator[Race]:
+    yield _training("LoRA", [None, 4], [], Target(OURS, [NOT_PRIVATE], 1.1))
 
 
 def noise(_: Options) -> Iterator[Race]:
@@ -170,17 +249,43 @@ def noise(_: Options) -> Iterator[Race]:
 def release(options: Options) -> Iterator[Race]:
     for (name, encoder), rows in zip(ENCODERS.items(), (4000, 1500), strict=True):
         place = _release_model(options, name)
-        peer = {"encoder": encoder, "glue": place["glue"], "rows": rows}
-        contestants = [
-            Contestant(OURS, "races.releases.release", place | {"rows": rows}, computes="states"),
-            *(
-                Contestant(
-                    "transformers", "races.pytorch.encode", peer | {"batch": size}, f"batch {size}", "states"
-                )
-                for size in (32, 128)
-            ),
+        contestants = [Contestant(OURS, "races.releases.release", place | {"rows": rows}, computes="states")]
+        for size in (32, 128):
+            peer, setting = (
+                {"encoder": encoder, "glue": place["glue"], "rows": rows, "batch": size},
+                f"batch {size}",
+            )
+            contestants.append(_peer("transformers", "encoders.encode", peer, setting, "states"))
+            if name == "MiniLM":
+                contestants += [
+                    _peer(
+                        "sentence-transformers", "encoders.sentence_transformers", peer, setting, "embedding"
+                    ),
+                    _peer(
+                        "ONNX Runtime",
+                        "encoders.onnx_runtime",
+                        peer | {"encoder": _ONNX_MINILM},
+                        setting,
+                        "embedding",
+                    ),
+                ]
+        targets = [
+            Target(OURS, ["transformers"], 1),
+            Target(OURS, ["sentence-transformers", "ONNX Runtime"], 1),
         ]
-        yield Race(f"Releasing {rows:,} SST-2 rows, {name}", contestants, [Target(OURS, ["transformers"], 1)])
+        yield Race(f"Releasing {rows:,} SST-2 rows, {name}", contestants, targets)
+
+
+def train(options: Options) -> Iterator[Race]:
+    place = _release_model(options, "MiniLM") | {"rows": 4000}
+    own = {"encoder": ENCODERS["MiniLM"], "glue": place["glue"], "rows": place["rows"]}
+    contestants = [
+        Contestant("nvdp train", "races.releases.train", own),
+        Contestant("encoding", "races.releases.encode_once", place),
+    ]
+    yield Race(
+        "Training on 4,000 SST-2 rows, frozen MiniLM", contestants, [Target("nvdp train", ["encoding"], 1.5)]
+    )
 
 
 def pairs(_: Options) -> Iterator[Race]:
@@ -216,7 +321,7 @@ def account(_: Options) -> Iterator[Race]:
 RACES: dict[str, Callable[[Options], Iterator[Race]]] = {
     race.__name__.replace("_", "-"): race
     for race in (
-        *(vit, vit_mixed, methods, convnext, command, starts, memory),
-        *(training, noise, release, pairs, account),
+        *(vit, vit_mixed, vit_graph, methods, convnext, resnet, mobilenet, command, starts, memory),
+        *(training, lora, noise, release, train, pairs, account),
     )
 }

@@ -39,6 +39,21 @@ def release(folder: str, glue: str, rows: int, cache: str = "") -> Runner:
     return Runner(lambda: model.release([{"text": text} for text in texts]), mean_states)
 
 
+def train(encoder: str, glue: str, rows: int) -> Runner:
+    """`nvdp train` with its defaults, from loading the encoder on."""
+    table = [{"sentence": text, "label": label} for text, label in inputs.labelled_sentences(glue, rows)]
+    return Runner(lambda: nvdp_jax.train(table, encoder=encoder, release_epsilon=8))
+
+
+def encode_once(folder: str, glue: str, rows: int) -> Runner:
+    """The states that training starts from."""
+    model, texts = nvdp_jax.Model.load(Path(folder)), inputs.sentences(glue, rows)
+    encoder: Any = model._encoder
+    return Runner(
+        lambda: input_columns.states(encoder, [encoder.prepare((x,)) for x in texts], model._layers)
+    )
+
+
 def _posterior(shared: bool) -> nvdp_jax.Posterior:
     mean, log_std = np.random.default_rng(0).standard_normal((2, POSTERIORS, 1, VALUES), np.float32)
     return nvdp_jax.Posterior(mean / 16, log_std * (0 if shared else 0.05))

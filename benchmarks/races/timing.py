@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -40,6 +41,11 @@ class Contestant(NamedTuple):
     setting: str = ""
     computes: str | None = None  # contestants that name the same thing must agree on it
     share: float = 1.0  # the part of the work that a step does; its time is scaled up to the whole
+    needs: Sequence[str] = ()  # the modules without which it is left out
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
 
 class Measured(NamedTuple):

@@ -1,5 +1,6 @@
-"""The JAX contestants in private training and in drawing noise: ours, jax-privacy and optax.contrib."""
+"""The JAX contestants in private training and in drawing noise: ours, its peers, and no privacy."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -12,72 +13,66 @@ import optax
 import dp_jax
 from dp_jax._random import fresh_keys, normal_noise
 
-from races import inputs
+from races import inputs, training_losses
 from races.timing import Runner
 
-
-def loss(weights: dict[str, jax.Array], example: tuple[jax.Array, jax.Array]) -> jax.Array:
-    def dense(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}_w"] + weights[f"{name}_b"]
-
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        return jax.nn.standardize(x) * weights[f"{name}_scale"] + weights[f"{name}_b"]
-
-    x, label = example
-    if "words" in weights:
-        x = weights["words"][x] + weights["places"]
-        for i in range(inputs.BLOCKS):
-            qkv = dense(f"qkv{i}", norm(f"first{i}", x)).reshape(len(x), 3, inputs.HEADS, -1)
-            x += dense(f"out{i}", jax.nn.dot_product_attention(*qkv.swapaxes(0, 1)).reshape(x.shape))
-            x += dense(f"down{i}", jax.nn.relu(dense(f"up{i}", norm(f"second{i}", x))))
-        logits = dense("head", x.mean(axis=0))
-    else:
-        for i in range(len(inputs.MLP_WIDTHS) - 1):
-            logits = dense(f"layer{i}", x)
-            x = jax.nn.relu(logits)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, label)
+Loss = Callable[[Any, Any], jax.Array]
+Gradient = Callable[[Any, Any], Any]  # from the parameters and a batch
 
 
-def _training(model: str, gradient: Callable[[Any, Any], Any], noise: Any) -> Runner:
+def _training(model: str, gradient_of: Callable[[Loss], Gradient], noise: Any) -> Runner:
     weights, tx = inputs.training_weights(model), optax.chain(noise, optax.sgd(inputs.LEARNING_RATE))
-    params, batch = jax.tree.map(jnp.array, (weights, inputs.training_batch(model)))
+    arrays = weights, training_losses.frozen_weights(model), inputs.training_batch(model)
+    params, frozen, batch = jax.tree.map(jnp.array, arrays)
 
-    def step(carry: Any, batch: Any) -> Any:
+    def step(carry: Any, frozen: Any, batch: Any) -> Any:
         params, state = carry
+        gradient = gradient_of(lambda params, example: training_losses.loss(frozen | params, example))
         updates, state = tx.update(gradient(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
     carries, compiled = [(params, tx.init(params))], jax.jit(step, donate_argnums=0)
     return Runner(
-        lambda: carries.append(jax.block_until_ready(compiled(carries.pop(), batch))),
+        lambda: carries.append(jax.block_until_ready(compiled(carries.pop(), frozen, batch))),
         lambda: inputs.update((weights[name], np.array(value)) for name, value in carries[0][0].items()),
     )
 
 
 def ours(model: str, microbatch: int | None) -> Runner:
+    size = inputs.TRAINING_BATCH[model]
     mechanism = dp_jax.Gaussian(
-        clip_norm=inputs.CLIP_NORM, noise_multiplier=inputs.NOISE_MULTIPLIER, batch_size=inputs.TRAINING_BATCH
+        clip_norm=inputs.CLIP_NORM, noise_multiplier=inputs.NOISE_MULTIPLIER, batch_size=size
     )
-    gradient = dp_jax.clipped_grad(loss, mechanism, microbatch_size=microbatch)
-    return _training(model, gradient, dp_jax.private_mean(mechanism))
+    clipped = functools.partial(dp_jax.clipped_grad, mechanism=mechanism, microbatch_size=microbatch)
+    return _training(model, clipped, dp_jax.private_mean(mechanism))
+
+
+def not_private(model: str, microbatch: int | None) -> Runner:
+    size = inputs.TRAINING_BATCH[model]
+
+    def gradient_of(loss: Loss) -> Gradient:
+        gradient = jax.grad(lambda params, batch: jax.vmap(loss, (None, 0))(params, batch).sum() / size)
+        return optax.microbatch(gradient, 1, microbatch) if microbatch else gradient
+
+    return _training(model, gradient_of, optax.scale(1e-3))  # whole unclipped steps would diverge
 
 
 def jax_privacy(model: str, microbatch: int | None) -> Runner:
-    peer = importlib.import_module("jax_privacy")
-    gradient = peer.clipped_grad(
-        loss,
+    peer, size = importlib.import_module("jax_privacy"), inputs.TRAINING_BATCH[model]
+    clipped = functools.partial(
+        peer.clipped_grad,
         l2_clip_norm=inputs.CLIP_NORM,
-        normalize_by=inputs.TRAINING_BATCH,
+        normalize_by=size,
         keep_batch_dim=False,
         microbatch_size=microbatch,
     )
-    deviation = inputs.NOISE_MULTIPLIER * inputs.CLIP_NORM / inputs.TRAINING_BATCH
-    return _training(model, gradient, peer.noise_addition.gaussian_privatizer(stddev=deviation, prng_key=0))
+    deviation = inputs.NOISE_MULTIPLIER * inputs.CLIP_NORM / size
+    return _training(model, clipped, peer.noise_addition.gaussian_privatizer(stddev=deviation, prng_key=0))
 
 
 def optax_contrib(model: str) -> Runner:
     noise = optax.contrib.differentially_private_aggregate(inputs.CLIP_NORM, inputs.NOISE_MULTIPLIER, key=0)
-    return _training(model, jax.vmap(jax.grad(loss), (None, 0)), noise)
+    return _training(model, lambda loss: jax.vmap(jax.grad(loss), (None, 0)), noise)
 
 
 def noise(size: int, secure: bool) -> Runner:

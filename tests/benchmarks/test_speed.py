@@ -65,3 +65,14 @@ def test_an_earlier_revision_is_imported_from_its_own_folder_and_then_forgotten(
     with benchmark("speed_revision").imports_from(tmp_path):
         assert importlib.import_module("dp_jax").AGE == "old"
     assert importlib.import_module("dp_jax") is ours
+
+
+def test_a_peer_that_is_not_installed_is_left_out_with_its_targets(benchmark, timing):
+    speed = benchmark("speed")
+    ours = timing.Contestant("ours", "entrants.gives", {"value": 1.0})
+    peer = ours._replace(team="peer", needs=["numpy", "no_such_peer"])
+    targets = [speed.Target("ours", ["peer"], 1), speed.Target("ours", [], 1e12, "memory")]
+    race = speed.run(speed.Race("title", [ours, peer], targets), rounds=0)
+    assert [row["team"] for row in race["rows"]] == ["ours"]
+    assert [target["figure"] for target in race["targets"]] == ["memory"]
+    assert "whatever needs no_such_peer" in speed.text(race)

@@ -1,0 +1,1 @@
+"""The PyTorch contestants. All run eagerly."""

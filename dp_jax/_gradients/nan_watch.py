@@ -7,6 +7,7 @@ number first. So the result of every operation is checked for NaN, except for th
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,12 @@ def _run_with_care(equation: Any, operands: list[Any], varies: list[bool]) -> tu
         return _run_scan(equation, operands, varies)
     if _shares_random_key(equation) or _holds_equation_needing_care(equation):
         # Nothing can be checked in here, so the examples go through one at a time.
+        if jax.default_backend() == "cpu" and _holds_cropping_convolution(equation):
+            warnings.warn(
+                "a convolution with negative padding inside a while_loop or cond can read another example's "
+                "memory on a CPU, which voids the guarantee; slice its input instead",
+                stacklevel=2,
+            )
         return jax.custom_batching.sequential_vmap(functools.partial(_bind, equation))(*operands), []
     results = _bind(equation, *operands)
     if name == "conv_general_dilated" and not all(varies):  # a shared kernel is batched like a product
@@ -132,6 +139,13 @@ def _needs_care(equation: Any) -> bool:
 
 def _holds_equation_needing_care(equation: Any) -> bool:
     return any(_needs_care(inner) for jaxpr in core.jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
+
+
+def _holds_cropping_convolution(equation: Any) -> bool:
+    if equation.primitive.name == "conv_general_dilated":
+        return any(before < 0 for before, _ in equation.params["padding"])
+    inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return any(map(_holds_cropping_convolution, inner))
 
 
 def _shares_random_key(equation: Any) -> bool:

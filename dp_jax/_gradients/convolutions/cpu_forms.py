@@ -47,7 +47,8 @@ def convolve_prepared(
     def on_channels_last(x: jax.Array) -> jax.Array:
         if prepared.ndim == x.ndim:
             return _convolve(x, prepared, options)
-        return winograd.convolve(x, prepared, options["padding"], options["precision"])
+        x, rest = _cropped(x, options)
+        return winograd.convolve(x, prepared, rest["padding"], options["precision"])
 
     return _with_channels_last(on_channels_last, lhs, dimension_numbers)
 
@@ -66,8 +67,22 @@ def _with_channels_last(fn: Callable[[jax.Array], jax.Array], x: jax.Array, numb
     return jnp.moveaxis(y, (0, x.ndim - 1, *range(1, x.ndim - 1)), numbers.out_spec)
 
 
+def _cropped(x: jax.Array, options: Options) -> tuple[jax.Array, Options]:
+    """The same convolution without negative padding, with which XLA on a CPU can read the next example."""
+    padding, gaps = list(options["padding"]), list(options["lhs_dilation"])
+    for axis, ends in enumerate(options["padding"]):
+        if min(ends) < 0:
+            margins = [(0, 0, 0)] * x.ndim
+            margins[axis + 1] = (max(ends[0], 0), max(ends[1], 0), gaps[axis] - 1)
+            x = jax.lax.pad(x, jnp.zeros((), x.dtype), margins)
+            x = x[*[np.s_[:]] * (axis + 1), max(-ends[0], 0) : min(ends[1], 0) or None]
+            padding[axis], gaps[axis] = (0, 0), 1
+    return x, options | {"padding": tuple(padding), "lhs_dilation": tuple(gaps)}
+
+
 def _convolve(x: jax.Array, kernel: jax.Array, options: Options) -> jax.Array:
     output = jax.eval_shape(lambda x, kernel: _by_xla(x, kernel, options), x, kernel)
+    x, options = _cropped(x, options)
     places, taps = math.prod(output.shape[1:-1]), math.prod(kernel.shape[:-2])
     is_grouped = options["feature_group_count"] > 1
     is_depthwise = is_grouped and len(x) == 1  # if this is a kernel's gradient

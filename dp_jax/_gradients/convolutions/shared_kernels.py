@@ -52,4 +52,4 @@ def _gains_from_preparing(equation: Any) -> bool:
     if equation.primitive.name != "conv_general_dilated" or equation.params["batch_group_count"] > 1:
         return False
     shape, (_, _, *spatial) = equation.invars[1].aval.shape, equation.params["dimension_numbers"].rhs_spec
-    return math.prod(shape[axis] for axis in spatial) > 1
+    return math.prod(shape[axis] for axis in spatial) > 1 and equation.outvars[0].aval.size > 0

@@ -83,3 +83,47 @@ def test_kernels_are_transformed_outside_the_loop_over_microbatches(wide):
     )
     # Two convolutions forwards, and the second backwards.
     assert [atom.aval.shape for atom in loop.invars].count((16, 64, 64)) == 3
+
+
+def convolved(kernel, x, padding, gap=1):
+    return jax.lax.conv_general_dilated(
+        x[None], kernel, (1,), [padding], (gap,), None, ("NWC", "WIO", "NWC")
+    )[0]
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("size", "padding", "gap"), [(2, (-1, 1), 1), (4, (0, 2), 2), (4, (-1, 3), 3)])
+def test_no_padding_lets_a_convolution_read_the_next_example(size, padding, gap):
+    random = np.random.default_rng(0)
+    kernel, batch = np.float32(random.normal(size=(size, 4, 3))), np.float32(random.normal(size=(3, 5, 4)))
+
+    def loss(kernel, x):
+        y = convolved(kernel, x, padding, gap)
+        return jnp.sin(y).sum(), y
+
+    spread = np.zeros((3, 4 * gap + 1 + padding[1], 4))
+    spread[:, : 4 * gap + 1 : gap] = batch
+    windows = np.lib.stride_tricks.sliding_window_view(spread[:, -padding[0] :], size, axis=1)
+    _, found = jax.jit(dp_jax.clipped_grad(loss, dp_jax.ClipOnly(clip_norm=1, batch_size=3), has_aux=True))(
+        kernel, batch
+    )
+    np.testing.assert_allclose(found, np.einsum("bpiw,wio->bpo", windows, kernel), atol=1e-5)
+
+
+def test_negative_padding_that_cannot_be_rewritten_is_warned_of():
+    def loss(kernel, x):
+        return jax.lax.cond(x[0, 0] > 0, lambda: convolved(kernel, x, (-1, 1)).sum(), lambda: 0.0)
+
+    clipped = dp_jax.clipped_grad(loss, dp_jax.ClipOnly(clip_norm=1, batch_size=3))
+    with pytest.warns(UserWarning, match="negative padding"):
+        jax.eval_shape(clipped, np.ones((2, 4, 3), np.float32), np.ones((3, 5, 4), np.float32))
+
+
+def test_a_wide_convolution_may_have_no_output(wide):
+    def loss(kernel, x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x[None], kernel, (1, 1), "VALID", None, None, numbers).sum()
+
+    kernels, batch = wide
+    clipped = dp_jax.clipped_grad(loss, dp_jax.ClipOnly(clip_norm=1, batch_size=4))
+    assert not jax.jit(clipped)(kernels[0], batch[:, :2, :2]).total.any()

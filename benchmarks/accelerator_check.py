@@ -31,25 +31,29 @@ TESTS = (
     "tests/tta_jax/core/test_isolation.py",
     "tests/tta_jax/core/test_sensitivity.py",
 )
+# Most tests compare with exact values, so their models multiply in full float32. The tests of the bound
+# run again at the device's default precision, as a user's model does.
+_OF_THE_BOUND = "clip_norm"
 RACES = ("vit", "vit-mixed", "noise", "lora", "resnet", "training", "mobilenet", "vit-graph")
 SMALL_RACES = ("vit", "noise")
 _MOST_TEST_PROCESSES = 8
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
-    "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # the tests' expected values are exact in float32
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # so that several processes can share a GPU
 }
 
 app = cli.new_app(__doc__)
 
 
-def run_until(deadline: float, *arguments: object) -> subprocess.CompletedProcess[str] | None:
+def run_until(
+    deadline: float, *arguments: object, **variables: str
+) -> subprocess.CompletedProcess[str] | None:
     """Runs Python in the checkout. At the deadline, it is killed with its workers, and the result is None."""
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(
         command,
         cwd=CHECKOUT,
-        env=os.environ | _ENVIRONMENT,
+        env=os.environ | _ENVIRONMENT | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -65,11 +69,12 @@ def run_until(deadline: float, *arguments: object) -> subprocess.CompletedProces
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 
-def run_tests(deadline: float, paths: tuple[str, ...], platform: str) -> dict[str, Any]:
+def run_tests(deadline: float, selection: tuple[str, ...], platform: str, precision: str) -> dict[str, Any]:
     workers = 0 if platform == "tpu" else min(_MOST_TEST_PROCESSES, os.cpu_count() or 1)  # a TPU has one user
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "tests.xml")
-        done = run_until(deadline, "-m", "pytest", "-n", workers, f"--junitxml={report}", *paths)
+        command = ("-m", "pytest", "-n", workers, f"--junitxml={report}")
+        done = run_until(deadline, *command, *selection, JAX_DEFAULT_MATMUL_PRECISION=precision)
         if done is None:
             return {"outcome": "out of time"}
         if not report.exists():
@@ -101,8 +106,10 @@ def main(
 ) -> None:
     files.require_new(out)
     deadline, (platform, device) = time.monotonic() + 60 * minutes, timing.device()
-    tests, races = run_tests(deadline, TESTS, platform), {}
-    print(f"The tests on {device}: {tests['outcome']}.", flush=True)
+    tests, races = {}, {}
+    for precision, selection in {"default": (*TESTS, "-k", _OF_THE_BOUND), "highest": TESTS}.items():
+        tests[precision] = run_tests(deadline, selection, platform, precision)
+        print(f"The tests on {device} at {precision} precision: {tests[precision]['outcome']}.", flush=True)
     for name in SMALL_RACES if small else RACES:
         races[name] = run_race(deadline, name, small)
         print(f"The race {name}: {races[name]['outcome']}.", flush=True)
@@ -111,7 +118,8 @@ def main(
             draft, {"version": 1, "platform": platform, "device": device, "tests": tests, "races": races}
         )
     print(f"Wrote {out}.")
-    if tests["outcome"] != "passed" or any(race["outcome"] == "failed" for race in races.values()):
+    passed = all(each["outcome"] == "passed" for each in tests.values())
+    if not passed or any(race["outcome"] == "failed" for race in races.values()):
         raise typer.Exit(1)
 
 

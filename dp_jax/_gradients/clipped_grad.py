@@ -40,7 +40,7 @@ def clipped_grad(
             The aux values are not private.
         ghost_clipping: Takes the norms of dense layers and embeddings without writing out their per-example
             gradients, by rewriting the traced program. False uses whole gradients. The sum is the same,
-            except that a norm over many tokens is rounded up, typically by under 0.1%.
+            except that a norm over many tokens is rounded up, typically by under 0.5%.
 
     Returns:
         `fn`, whose `mask` is bool[B] and keeps the examples marked True.

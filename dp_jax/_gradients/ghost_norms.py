@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from dp_jax._gradients import tracing
@@ -162,8 +163,16 @@ def _outer(left: jax.Array, right: jax.Array) -> OuterProduct:
 
 
 def _by_token(factor: jax.Array, token_axes: Sequence[int]) -> jax.Array:
+    """A factor's rows, reflected so that the first holds all of their mean.
+
+    The same reflection of both factors leaves their product as it is. Tokens are often much alike, and their
+    Gram matrix would then be large throughout, as would the bound on its rounding.
+    """
     rows = jnp.moveaxis(factor, token_axes, range(len(token_axes)))
-    return rows.reshape(-1, rows.shape[-1]).astype(jnp.float32)
+    rows = rows.reshape(-1, rows.shape[-1]).astype(jnp.float32)
+    normal = np.full(len(rows), len(rows) ** -0.5) - np.eye(1, len(rows))[0]
+    normal = (normal / np.linalg.norm(normal)).astype(np.float32)
+    return rows - 2 * normal[:, None] * jnp.matmul(normal, rows, precision="highest")
 
 
 def _rows(index: jax.Array, values: jax.Array, count: int, clips: bool) -> EmbeddingRows:

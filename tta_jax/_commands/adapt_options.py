@@ -220,7 +220,7 @@ class AdaptOptions:
             )
 
     def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:
-        """What must stay the same when a run carries on. What only affects the speed may change."""
+        """What must stay the same when a run carries on. How gradients are computed may change."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del (
             options["precision"],

@@ -117,10 +117,20 @@ def over_tokens(weights, pair):
 def test_tokens_that_nearly_cancel_do_not_escape_the_clip_norm():
     summed = jax.jit(dp_jax.clipped_grad(over_tokens, CLIP))
     for gap in np.logspace(-7, -1, 200):
-        pair = np.float32(1e3 * RNG.normal(size=(1, 2, 1, 32)) * (1 + gap * RNG.normal(size=(1, 2, 4, 32))))
-        pair[0, 1, ::2] *= -1
+        orthogonal = np.linalg.qr(RNG.normal(size=(4, 2)))[0].T[:, :, None]
+        pair = np.float32(
+            1e3 * (orthogonal * RNG.normal(size=(2, 1, 32)) + gap * RNG.normal(size=(1, 2, 4, 32)))
+        )
         norm = np.linalg.norm(np.asarray(summed(WEIGHTS["square"], pair).total, float))
         assert (0.49 if gap > 0.03 else 0) <= norm <= 0.5, gap
+
+
+def test_tokens_that_are_much_alike_are_not_clipped_too_far():
+    pair = RNG.normal(size=(1, 2, 64, 512))
+    pair[0, 0] += 10 * RNG.normal(size=512)
+    pair[0, 1] -= pair[0, 1].mean(axis=0)
+    total = jax.jit(dp_jax.clipped_grad(over_tokens, CLIP))(np.zeros((512, 512), "f"), np.float32(pair)).total
+    assert 0.499 < np.linalg.norm(np.asarray(total, float)) <= 0.5
 
 
 def test_no_scale_of_one_token_escapes_the_clip_norm_or_spoils_the_sum():
@@ -129,7 +139,7 @@ def test_no_scale_of_one_token_escapes_the_clip_norm_or_spoils_the_sum():
     for left in scales:
         for right in scales:
             pair = np.zeros((1, 2, 4, 32), np.float32)
-            pair[0, 0, 0], pair[0, 1, 0], pair[0, 0, 1, 0] = left, right, 1
+            pair[0, 0, 0], pair[0, 1, 0] = left, right
             assert np.linalg.norm(np.asarray(summed(WEIGHTS["square"], pair).total, float)) <= 1e-3, (
                 left,
                 right,

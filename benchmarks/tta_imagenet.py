@@ -17,7 +17,7 @@ from tta_jax._images import batching, class_folders
 from tta_jax.models._classifier import Classifier
 
 from harness import choices, tables
-from harness.tta_runs import ABLATIONS, Runner, Setting, percent, shuffled_segment
+from harness.tta_runs import ABLATIONS, DEFAULTS, Runner, Setting, percent, shuffled_segment
 from sources import imagenet
 
 PAPERS_MODEL = "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k"
@@ -49,7 +49,7 @@ app = cli.new_app(__doc__)
 
 def preset(method: str, form: str, mode: str, rate: float | None = None) -> Setting | None:
     """The published setting, with `rate` if one is given; or None where a method has no such form."""
-    if method in ("default", "reference"):
+    if method in DEFAULTS:
         return Setting(method, epsilon=float(form)) if form.isdecimal() else None
     if method == "recentring":
         return Setting(method, epsilon=float(form), rate=LOGIT_SPREAD) if form.isdecimal() else None
@@ -94,7 +94,7 @@ def main(
     ] = None,
     severity: Annotated[int, typer.Option(min=1, max=5, help="Of the corruptions.")] = imagenet.SEVERITY,
     method: Annotated[
-        list[str] | None, typer.Option(help="A published one, default, reference or recentring.")
+        list[str] | None, typer.Option(help=f"A published one, {', '.join(DEFAULTS)} or recentring.")
     ] = None,
     form: Annotated[list[str] | None, typer.Option(help=f"{', '.join(FORMS + ABLATIONS)}.")] = None,
     cell: Annotated[list[str] | None, typer.Option(help="METHOD:FORM, in place of the grid.")] = None,
@@ -116,7 +116,7 @@ def main(
     methods, forms = zip(*cells, strict=True)
     choices.chosen([source], [*imagenet.SOURCES])
     choices.chosen(shifts, [*imagenet.CORRUPTIONS, imagenet.CLEAN, imagenet.RENDITIONS])
-    choices.chosen(methods, [*PUBLISHED[mode], "default", "reference", "recentring"])
+    choices.chosen(methods, [*PUBLISHED[mode], *DEFAULTS, "recentring"])
     choices.chosen(forms, FORMS + ABLATIONS)
     if "reference" in methods and not (source == "generated" and limit and seeds == 1):
         raise ValueError(

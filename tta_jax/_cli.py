@@ -140,8 +140,9 @@ def adapt(
     copies: cli.Copies = None,
     trainable: Trainable = None,
     precision: Precision = "auto",
-    exact_gradients: Annotated[
-        bool, typer.Option("--exact-gradients", help="Forgo the quicker backward pass for wide transformers.")
+    approximate_gradients: Annotated[
+        bool,
+        typer.Option("--approximate-gradients", help="For models like ViT-B: quicker, but it gains less."),
     ] = False,
     no_privacy: NoPrivacy = False,
     insecure_seed: InsecureSeed = None,

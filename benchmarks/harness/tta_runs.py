@@ -30,7 +30,8 @@ from sources.imagenet import Labelled
 
 BATCH = 64
 DELTA = 1e-6
-DEFAULTS = ("default", "balanced", "reference")  # with nothing, a declaration, or reference images
+# The default with nothing, a declaration, reference images, or approximate gradients.
+DEFAULTS = ("default", "balanced", "reference", "approximate")
 # The paper's alternatives to per-example clipping, each applied to Tent.
 ABLATIONS = ("batch clipping", "loss filter", "norm filter")
 # Sound changes to private Tent, at the same epsilon.
@@ -163,6 +164,7 @@ class Runner:
                 records=records,
                 classes=self.classes,
                 balanced=setting.method == "balanced",
+                approximate_gradients=setting.method == "approximate",
                 reference=self.reference() if setting.method == "reference" else None,
                 microbatch_size=self.microbatch_size,
             )

@@ -89,11 +89,13 @@ def _load(model: str, as_graph: bool) -> tta_jax.Classifier:
         return tta_jax.load_classifier(model)
 
 
-def default(model: str, batch: int, precision: str, exact: bool = False, as_graph: bool = False) -> Runner:
+def default(
+    model: str, batch: int, precision: str, approximate: bool = False, as_graph: bool = False
+) -> Runner:
     """The commands' adapter at epsilon 10. It updates once in 64 records, which costs next to nothing."""
     classifier = _load(model, as_graph)
-    adapter = AdaptOptions(epsilon=10, no_verdict=True, exact_gradients=exact).adapter_for(classifier, 1024)
-    return _stepping(adapter, classifier, precision, batch)._replace(flops=None)
+    options = AdaptOptions(epsilon=10, no_verdict=True, approximate_gradients=approximate)
+    return _stepping(options.adapter_for(classifier, 1024), classifier, precision, batch)._replace(flops=None)
 
 
 def method(model: str, batch: int, precision: str, private: bool, name: str = "tent") -> Runner:

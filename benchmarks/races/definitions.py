@@ -84,25 +84,31 @@ def _adaptation(title: str, model: str, precision: str, options: Options, *targe
     return Race(f"Adaptation, {title}, batch {options.batch}, {precision}", contestants, targets, tolerance)
 
 
-_VIT_TARGETS = Target(OURS, ["PyTorch"], 0.7), Target(OURS, [], 2.5 * GB, "memory")
+def _vit(precision: str, options: Options) -> Race:
+    quicker = "dp-jax, approximate gradients"
+    targets = [Target(team, ["PyTorch"], 0.7) for team in (OURS, quicker)]
+    race = _adaptation("ViT", options.vit, precision, options, *targets, Target(OURS, [], 2.5 * GB, "memory"))
+    default, *others = race.contestants
+    approximate = default._replace(team=quicker, options={**default.options, "approximate": True})
+    return race._replace(contestants=[default, approximate, *others])
 
 
 def vit(options: Options) -> Iterator[Race]:
-    yield _adaptation("ViT", options.vit, "float32", options, *_VIT_TARGETS)
+    yield _vit("float32", options)
 
 
 def vit_mixed(options: Options) -> Iterator[Race]:
-    yield _adaptation("ViT", options.vit, "bfloat16", options, *_VIT_TARGETS)
+    yield _vit("bfloat16", options)
 
 
 def vit_graph(options: Options) -> Iterator[Race]:
-    shared = {"model": options.vit, "batch": options.batch, "precision": "float32", "exact": True}
+    shared = {"model": options.vit, "batch": options.batch, "precision": "float32"}
     contestants = [
         Contestant("our module", "races.adaptation.default", shared),
         Contestant("its graph", "races.adaptation.default", shared | {"as_graph": True}, needs=_EXPORT),
     ]
     yield Race(
-        f"Exact gradients, ViT, batch {options.batch}",
+        f"The default, ViT, batch {options.batch}",
         contestants,
         [Target("its graph", ["our module"], 1.15)],
     )

@@ -67,7 +67,7 @@ class AdaptOptions:
     clip_norm: float | None = None
     fisher_images: str | Path | None = None
     precision: str = "auto"
-    exact_gradients: bool = False
+    approximate_gradients: bool = False
     group_by: str | None = None
     trainable: Sequence[str] | str | None = None
 
@@ -89,6 +89,8 @@ class AdaptOptions:
             raise ValueError("--fisher-images applies to --method eata only")
         if self.reference_images is not None and self.method != "default":
             raise ValueError("--reference-images applies to the default method only")
+        if self.approximate_gradients and (self.method != "default" or self.reference_images is not None):
+            raise ValueError("--approximate-gradients needs the default method, without --reference-images")
         if self.group_by == "":
             raise ValueError("--group-by is empty; give `folder`, or the column that names each person")
         if self.group_by and self.no_privacy and self.method != "default":
@@ -220,14 +222,9 @@ class AdaptOptions:
             )
 
     def pinned(self, classifier: Classifier, parent: PrivacyRecord | None) -> dict[str, Any]:
-        """What must stay the same when a run carries on. How gradients are computed may change."""
+        """What must stay the same when a run carries on. The precision may change with the machine."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del (
-            options["precision"],
-            options["exact_gradients"],
-            options["no_verdict"],
-            options["reference_images"],
-        )
+        del options["precision"], options["no_verdict"], options["reference_images"]
         reference = self.reference_images and work_folder.digest_of(
             open_images(self.reference_images).records
         )
@@ -271,7 +268,7 @@ class AdaptOptions:
             balanced=self.balanced and reference is None,
             class_shares=self.class_shares if reference is None else None,
             live=live,
-            exact_gradients=self.exact_gradients,
+            approximate_gradients=self.approximate_gradients,
             multi_label=classifier.multi_label,
             trainable=self._selector(classifier),
             microbatch_size=batching.microbatch_size(classifier),

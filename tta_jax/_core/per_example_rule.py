@@ -9,7 +9,7 @@ import optax
 
 import dp_jax
 from dp_jax._shared import factored, isolated_sum
-from tta_jax._core import microbatch
+from tta_jax._core import low_rank_backward, microbatch
 from tta_jax._core.adapter import AdapterState, Rule
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
@@ -21,6 +21,7 @@ class PerExampleRule(Rule):
     select: Callable[[PyTree], Adapted]
     microbatch_size: int | None
     ghost_clipping: bool
+    approximate_gradients: bool = False
 
     @abc.abstractmethod
     def contribution(
@@ -32,11 +33,18 @@ class PerExampleRule(Rule):
     def clip_and_sum(self, model: PerExampleModel, contributions: PyTree, keep: jax.Array) -> PyTree:
         """The sum of the contributions kept, each clipped to the mechanism's norm."""
 
+    def per_slot(self, model: PerExampleModel, state: AdapterState) -> low_rank_backward.Gradient:
+        """`contribution` as a function of the pair of an example and its key, perhaps approximated."""
+
+        def exact(slot: PyTree) -> tuple[PyTree, jax.Array]:
+            return self.contribution(model, state, *slot)
+
+        return low_rank_backward.approximated(exact) if self.approximate_gradients else exact
+
     def gather(
         self, model: PerExampleModel, state: AdapterState, inputs: PyTree, mask: jax.Array
     ) -> tuple[PyTree, ...]:
-        def per_example(slot: PyTree) -> tuple[PyTree, jax.Array]:
-            return self.contribution(model, state, *slot)
+        per_example = self.per_slot(model, state)
 
         def add(total: PyTree, contributions: PyTree, keep: jax.Array) -> PyTree:
             return optax.tree.add(

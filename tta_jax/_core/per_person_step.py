@@ -74,7 +74,7 @@ class ByPerson:
         keys = jax.vmap(jax.random.fold_in)(state.slot_keys(self.slots)[places.slot], places.image)
 
         def per_image(slot: PyTree) -> tuple[jax.Array, jax.Array]:
-            contribution, logits = self._rule.contribution(model, state, *slot)
+            contribution, logits = self._rule.per_slot(model, state)(slot)
             return ravel_pytree(contribution)[0].astype(pending.sums.dtype), logits
 
         def add_images(so_far: PyTree, contributions: jax.Array, keep: jax.Array) -> PyTree:

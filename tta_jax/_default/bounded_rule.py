@@ -9,7 +9,7 @@ from tta_jax._core import parameters
 from tta_jax._core.adapter import AdapterState
 from tta_jax._core.parameters import Adapted, PyTree
 from tta_jax._core.per_example_model import PerExampleModel
-from tta_jax._default import batch_norm, coherent_loss, low_rank_backward, step_size
+from tta_jax._default import batch_norm, coherent_loss, step_size
 from tta_jax._methods.private_rule import PrivateRule
 
 
@@ -23,22 +23,11 @@ class BoundedRule(PrivateRule):
         step_size.Limits | None
     )  # if given, and noise sets the rate, `coherent_loss` replaces the method's
     forgetting: float  # the share of the way back to the source model that each update goes
-    exact_gradients: bool
 
     def _optimizer_for_batch_norm(self, model: PerExampleModel) -> optax.GradientTransformation | None:
         return self.batch_norm_optimizer if parameters.has_batch_norm(model.params) else None
 
     def contribution(
-        self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
-    ) -> tuple[Adapted, jax.Array]:
-        def gradient(example: PyTree) -> tuple[Adapted, jax.Array]:
-            return self._gradient(model, state, example, key)
-
-        if self.exact_gradients:
-            return gradient(example)
-        return low_rank_backward.approximated(gradient, model.params)(example)
-
-    def _gradient(
         self, model: PerExampleModel, state: AdapterState, example: PyTree, key: jax.Array
     ) -> tuple[Adapted, jax.Array]:
         drift = self.limits and self.limits.drift_allowed_by_noise(optax.tree.size(state.adapted))

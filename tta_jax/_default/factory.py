@@ -51,7 +51,7 @@ def default_adapter(
     trainable: Selector | None = None,
     microbatch_size: int | None = None,
     ghost_clipping: bool = True,
-    exact_gradients: bool = False,
+    approximate_gradients: bool = False,
     insecure_seed: int | None = None,
 ) -> Adapter:
     """The adapter that `dp-tta adapt` uses. It needs no tuning, and takes batches of any size.
@@ -90,8 +90,8 @@ def default_adapter(
         trainable: As in `adapter`, except that a model without normalisation layers adapts its biases.
         microbatch_size: As in `adapter`.
         ghost_clipping: As in `adapter`.
-        exact_gradients: On a CPU, a transformer as wide as ViT-B with over 40 classes takes a quicker,
-            approximate backward pass. True turns that off. Predictions and the guarantee are the same.
+        approximate_gradients: Takes a quicker backward pass through a transformer as wide as ViT-B, and so
+            gains a few points less. The guarantee is the same. It cannot be used with `reference`.
         insecure_seed: Makes the noise repeatable, and so gives up the guarantee.
     """
     noise = dp_jax.Gaussian.calibrate(epsilon, delta=delta, clip_norm=1.0, batch_size=1).noise_multiplier
@@ -107,7 +107,7 @@ def default_adapter(
         microbatch_size=microbatch_size,
         insecure_seed=insecure_seed,
         ghost_clipping=ghost_clipping,
-        exact_gradients=exact_gradients,
+        approximate_gradients=approximate_gradients,
         reference=reference,
     )
     if class_shares is not None and (
@@ -129,7 +129,7 @@ def build(
     microbatch_size: int | None,
     insecure_seed: int | None,
     ghost_clipping: bool = True,
-    exact_gradients: bool = False,
+    approximate_gradients: bool = False,
     live: bool = False,
     class_shares: Sequence[float] | np.ndarray | None = None,
     reference: PyTree | None = None,
@@ -146,6 +146,8 @@ def build(
         raise ValueError(
             "balanced=True describes classes that exclude each other, so not with multi_label=True"
         )
+    if approximate_gradients and reference is not None:
+        raise ValueError("reference needs exact gradients, so give it or approximate_gradients, not both")
     shares = None
     if class_shares is not None:
         if balanced:
@@ -181,21 +183,14 @@ def build(
             "select": functools.partial(parameters.select, trainable=trainable, or_biases=True),
             "microbatch_size": microbatch_size,
             "ghost_clipping": ghost_clipping,
+            "approximate_gradients": approximate_gradients,
         }
 
     window = class_offsets.window(classes, noise_multiplier)
     images = None if reference is None or unused else ReferenceImages.of(reference, microbatch_size)
-    bounded_tent = functools.partial(
-        _bounded_tent,
-        records=records,
-        classes=classes,
-        multi_label=multi_label,
-        live=live,
-        exact=exact_gradients,
-    )
     rule: PerExampleRule
     if images:
-        rule = _aligning(settings, bounded_tent, apply_fn, images, noise_multiplier, records, classes, live)
+        rule = _aligning(settings, apply_fn, images, noise_multiplier, records, classes, live)
     elif multi_label and classes <= conditions.FEW_CLASSES:
         rule = _spread(settings(window), records, classes, shares)
     elif shares is not None and classes == 2:
@@ -206,10 +201,10 @@ def build(
         rule = BalancingRule(classes=classes, balanced=balanced, **settings(window))
     elif classes == 2 and not balanced:
         common = settings(step_size.RECORDS_PER_UPDATE)
-        rule = EvenBoundedRule(tent=bounded_tent(common), **common)
+        rule = EvenBoundedRule(tent=_bounded_tent(common, records, classes, multi_label, live), **common)
     else:
         common = settings(step_size.RECORDS_PER_UPDATE, _SHORT_CORRELATION if live else _CORRELATION)
-        rule = bounded_tent(common)
+        rule = _bounded_tent(common, records, classes, multi_label, live)
     privacy = rule.privacy
     return Adapter(
         privacy,
@@ -223,7 +218,6 @@ def build(
 
 def _aligning(
     settings: Settings,
-    bounded_tent: Callable[[dict[str, Any]], BoundedRule],
     apply_fn: ApplyFn,
     images: ReferenceImages,
     noise_multiplier: float,
@@ -242,7 +236,9 @@ def _aligning(
         return AligningRule(steps=steps, without_batch_norm=None, **common)
     # Whether the network has batch normalisation shows only in `init`, so both rules share Tent's mechanism.
     common = settings(step_size.RECORDS_PER_UPDATE, correlation)
-    return AligningRule(steps=steps, without_batch_norm=bounded_tent(common), **common)
+    return AligningRule(
+        steps=steps, without_batch_norm=_bounded_tent(common, records, classes, False, live), **common
+    )
 
 
 def _spread(common: dict[str, Any], records: int, labels: int, prevalences: np.ndarray | None) -> SpreadRule:
@@ -251,7 +247,7 @@ def _spread(common: dict[str, Any], records: int, labels: int, prevalences: np.n
 
 
 def _bounded_tent(
-    common: dict[str, Any], *, records: int, classes: int, multi_label: bool, live: bool, exact: bool
+    common: dict[str, Any], records: int, classes: int, multi_label: bool, live: bool
 ) -> BoundedRule:
     sgd = functools.partial(step_size.sgd, common["privacy"], records)
     many_classes = classes > conditions.FEW_CLASSES and not multi_label
@@ -261,7 +257,6 @@ def _bounded_tent(
         # A multi-label prediction has no one confidence to weight it by.
         batch_norm_optimizer=None if multi_label else sgd(batch_norm.GRADIENT_DRIFT),
         limits=step_size.Limits.of(common["privacy"], records) if many_classes else None,
-        exact_gradients=exact or not many_classes,  # with few, the price of approximating is not known
         radius=step_size.radius(2 if multi_label else classes),
         # The radius alone would let an endless stream go many times as far as the step size was chosen for.
         forgetting=min(1.0, step_size.RECORDS_PER_UPDATE / records) if live else 0.0,

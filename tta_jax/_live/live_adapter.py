@@ -52,7 +52,7 @@ class LiveAdapter:
         reference_images: As in `dp-tta adapt --reference-images`. Submitting one causes a warning.
         trainable: Patterns for the parameters to adapt, as in `dp-tta adapt --trainable`.
         precision: As in `dp-tta adapt --precision`.
-        exact_gradients: As in `default_adapter`.
+        approximate_gradients: As in `default_adapter`.
         ledger: A ledger's file. Each id is charged before it is learned from, and one that cannot afford that
             is only predicted.
         budget: The most epsilon that the ledger lets one image spend.
@@ -74,7 +74,7 @@ class LiveAdapter:
         reference_images: str | Path | None = None,
         trainable: Sequence[str] | None = None,
         precision: str = "auto",
-        exact_gradients: bool = False,
+        approximate_gradients: bool = False,
         ledger: str | Path | None = None,
         budget: float | None = None,
         budget_delta: float | None = None,
@@ -89,7 +89,7 @@ class LiveAdapter:
             reference_images=reference_images,
             trainable=trainable,
             precision=precision,
-            exact_gradients=exact_gradients,
+            approximate_gradients=approximate_gradients,
             insecure_seed=insecure_seed,
             no_verdict=True,
         )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tta_jax
-from tta_jax._default import low_rank_backward
+from tta_jax._core import low_rank_backward
 
 pytestmark = pytest.mark.optimised
 
@@ -23,16 +23,15 @@ def apply(params, tokens):
     return jnp.tanh(normed @ params["mixer"] / 2).mean(axis=1) @ params["head"]
 
 
-def gathering(classes=CLASSES, **options):
+def gathering(**options):
     """From a batch and its mask to their clipped sum, as one vector, and the logits."""
-    params = PARAMS | {"head": PARAMS["head"][:, :classes]}
     adapter = tta_jax.default_adapter(
-        apply, epsilon=10, delta=1e-6, records=100, classes=classes, microbatch_size=4, **options
+        apply, epsilon=10, delta=1e-6, records=100, classes=CLASSES, microbatch_size=4, **options
     )
-    state, step = adapter.init(params), jax.jit(adapter.step)
+    state, step = adapter.init(PARAMS), jax.jit(adapter.step)
 
     def gather(batch, mask=(True,) * 4):
-        after, logits = step(params, state, batch, np.array(mask))
+        after, logits = step(PARAMS, state, batch, np.array(mask))
         return np.concatenate(jax.tree.leaves(after.window.secret_window_sum)), np.asarray(logits)
 
     return gather
@@ -40,17 +39,28 @@ def gathering(classes=CLASSES, **options):
 
 @pytest.fixture(scope="module")
 def approximate():
-    return gathering()
+    return gathering(approximate_gradients=True)
 
 
 def test_the_sum_is_near_the_exact_one_and_the_predictions_are_exact(approximate):
-    (ours, logits), (exact, expected) = approximate(BATCH), gathering(exact_gradients=True)(BATCH)
+    (ours, logits), (exact, expected) = approximate(BATCH), gathering()(BATCH)
     np.testing.assert_allclose(logits, expected, atol=1e-6)
     assert 1e-3 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 0.4
 
 
-def test_a_model_of_few_classes_keeps_exact_gradients():
-    np.testing.assert_array_equal(gathering(5)(BATCH)[0], gathering(5, exact_gradients=True)(BATCH)[0])
+def test_too_few_tokens_keep_exact_gradients_with_a_warning(approximate):
+    with pytest.warns(UserWarning, match="gradients stay exact"):
+        ours, _ = approximate(BATCH[:, :8])
+    np.testing.assert_allclose(ours, gathering()(BATCH[:, :8])[0], atol=1e-7)
+
+
+def test_it_is_refused_with_reference_images_or_a_published_method(tmp_path):
+    with pytest.raises(ValueError, match="not both"):
+        gathering(approximate_gradients=True, reference=BATCH)
+    with pytest.raises(ValueError, match="needs the default method"):
+        tta_jax.adapt_folder(
+            tmp_path, model="none", out=tmp_path / "out", epsilon=1, method="tent", approximate_gradients=True
+        )
 
 
 @pytest.mark.parametrize("value", [0, 1e3, 1e30, np.inf, np.nan])

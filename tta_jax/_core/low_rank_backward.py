@@ -1,4 +1,4 @@
-"""A backward pass with fewer products, for a wide transformer on a CPU.
+"""A backward pass with fewer products, for a wide transformer.
 
 The cotangents of an image's tokens lie near a space of few dimensions. So a frozen matrix multiplies a basis
 of that space, and each token's result is mixed from those. The basis comes from the one example, and the
@@ -6,6 +6,7 @@ vector is clipped afterwards, so privacy does not depend on how good the approxi
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,16 +25,11 @@ _TOKENS_PER_DIMENSION = 6
 _RIDGE = 1e-4  # keeps the fit finite when basis vectors repeat
 
 
-def approximated(gradient: Gradient, params: PyTree) -> Gradient:
+def approximated(gradient: Gradient) -> Gradient:
     """`gradient`, with low-rank products wherever they pay and the logits do not depend on them."""
-    if jax.default_backend() != "cpu" or not any(_is_wide(jnp.shape(x)) for x in jax.tree.leaves(params)):
-        return gradient
 
     def rewritten(example: PyTree) -> tuple[PyTree, jax.Array]:
-        try:
-            program, shapes = jax.make_jaxpr(gradient, return_shape=True)(example)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # outside `jit`, a model may read values
-            return gradient(example)
+        program, shapes = jax.make_jaxpr(gradient, return_shape=True)(example)
         jaxpr = inline_jit_calls(program.jaxpr)
         values = dict(
             zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *jax.tree.leaves(example)], strict=True)
@@ -42,7 +38,12 @@ def approximated(gradient: Gradient, params: PyTree) -> Gradient:
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-        chosen = _backward_products(jaxpr)
+        if not (chosen := _backward_products(jaxpr)):
+            warnings.warn(
+                f"the gradients stay exact, because the model multiplies no matrix of {_LEAST_WIDTH} by "
+                f"{_LEAST_WIDTH} or more with {_LEAST_TOKENS} or more tokens",
+                stacklevel=2,
+            )
         for position, equation in enumerate(jaxpr.eqns):
             operands = [*map(read, equation.invars)]
             results = [_low_rank(equation, *operands)] if position in chosen else bind(equation, *operands)
@@ -50,10 +51,6 @@ def approximated(gradient: Gradient, params: PyTree) -> Gradient:
         return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))
 
     return rewritten
-
-
-def _is_wide(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 and min(shape) >= _LEAST_WIDTH
 
 
 def _backward_products(jaxpr: Any) -> set[int]:
@@ -80,8 +77,8 @@ def _suits(equation: Any) -> bool:
         return False
     tokens, matrix = (atom.aval.shape for atom in equation.invars)
     (summed, _), (batch, _) = equation.params["dimension_numbers"]
-    is_plain = tuple(summed) == (len(tokens) - 1,) and not batch
-    return is_plain and _is_wide(matrix) and _LEAST_TOKENS <= math.prod(tokens[:-1]) <= min(matrix)
+    is_plain = tuple(summed) == (len(tokens) - 1,) and len(matrix) == 2 and not batch
+    return is_plain and min(matrix) >= _LEAST_WIDTH and _LEAST_TOKENS <= math.prod(tokens[:-1]) <= min(matrix)
 
 
 def _low_rank(equation: Any, tokens: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -101,6 +101,20 @@ def factors(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     lengths = jnp.linalg.norm(basis, axis=1)
     basis /= jnp.where(lengths > 0, lengths, 1)[:, None]
     gram = basis @ basis.T + _RIDGE * jnp.eye(len(basis))
-    weights = rows @ basis.T @ jnp.linalg.inv(gram)
+    weights = rows @ basis.T @ _inverse(gram)
     wanted_sum = jnp.zeros_like(lengths).at[0].set(lengths[0])
     return weights + (wanted_sum - weights.sum(axis=0)) / count, basis
+
+
+def _inverse(matrix: jax.Array) -> jax.Array:
+    """Of a positive definite matrix, by Gauss-Jordan elimination, which then needs no pivoting.
+
+    On a CPU, `jnp.linalg` calls OpenBLAS, whose threads spin afterwards and take cores from XLA's.
+    """
+    size = len(matrix)
+
+    def eliminate(column: jax.Array, table: jax.Array) -> jax.Array:
+        row = table[column] / table[column, column]
+        return (table - jnp.outer(table[:, column], row)).at[column].set(row)
+
+    return jax.lax.fori_loop(0, size, eliminate, jnp.hstack([matrix, jnp.eye(size)]))[:, size:]

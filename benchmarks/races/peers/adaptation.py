@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn import functional
+from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer
 
 from races import inputs
 from races.peers.shared import DEVICE, array, finished, private_optimizer
@@ -85,6 +86,9 @@ def tent(model: str, batch: int, precision: str, private: bool, microbatch: int)
     if private:  # Opacus multiplies its divisor by the number of backward passes
         opacus = importlib.import_module("opacus")
         opacus.grad_sample.register_grad_sampler(_FrozenBatchNorm)(_FrozenBatchNorm.per_example_gradients)
+        for module in network.modules():
+            if isinstance(module, ResNetBottleNeckLayer):  # it adds in place, which Opacus's hooks forbid
+                module.layer.register_forward_hook(lambda _module, _inputs, output: output.clone())
         network, optimizer = (
             opacus.GradSampleModule(network),
             private_optimizer(optimizer, batch / len(parts)),

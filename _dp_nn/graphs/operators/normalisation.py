@@ -128,27 +128,32 @@ def local_response_norm(
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)
 
 
-def _shifted(call: Call, x: Array, axis: int | None) -> tuple[Array, Axes]:
-    """The scores less their maximum, and the axes of a softmax: before opset 13, all from `axis` on."""
+def _softmax_axes(call: Call, x: Array, axis: int | None) -> Axes:
+    """Before opset 13, a softmax covers all axes from `axis` on."""
     if axis is None:
         axis = 1 if call.opset < 13 else -1
-    axes = _axes_from(axis, x) if call.opset < 13 else (axis,)
+    return _axes_from(axis, x) if call.opset < 13 else (axis,)
+
+
+def _shifted(call: Call, x: Array, axes: Axes) -> Array:
+    """The scores less their maximum."""
     peak = x.max(axis=axes, keepdims=True)
-    return wide(x) - (peak if call.xp is np else jax.lax.stop_gradient(peak)), axes
+    return wide(x) - (peak if call.xp is np else jax.lax.stop_gradient(peak))
 
 
 @operator("Softmax")
 def softmax(call: Call, x: Array, *, axis: int | None = None) -> Array:
-    shifted, axes = _shifted(call, x, axis)
+    axes = _softmax_axes(call, x, axis)
     if _is_along_rows(call, x, axes):
         return layers.softmax(wide(x).reshape(-1, x.shape[-1])).reshape(x.shape).astype(x.dtype)
-    weights = call.xp.exp(shifted)
+    weights = call.xp.exp(_shifted(call, x, axes))
     return (weights / weights.sum(axis=axes, keepdims=True)).astype(x.dtype)
 
 
 @operator("LogSoftmax")
 def log_softmax(call: Call, x: Array, *, axis: int | None = None) -> Array:
-    shifted, axes = _shifted(call, x, axis)
+    axes = _softmax_axes(call, x, axis)
+    shifted = _shifted(call, x, axes)
     # Summing without the largest term, which is 1, keeps a log-probability near 0 from rounding to 0.
     is_peak = shifted == 0
     terms = call.xp.where(is_peak, call.xp.expm1(shifted), call.xp.exp(shifted))

@@ -80,7 +80,7 @@ def _adaptation(title: str, model: str, precision: str, options: Options, *targe
             _peer("Opacus", "adaptation.tent", peer | {"private": True}, setting, "private update"),
             _peer("PyTorch", "adaptation.tent", peer | {"private": False}, f"not private, {setting}"),
         ]
-    tolerance = 2e-2 if precision == "float32" else 0.25  # a ReLU near zero can flip
+    tolerance = 2e-3 if precision == "float32" else 0.25
     return Race(f"Adaptation, {title}, batch {options.batch}, {precision}", contestants, targets, tolerance)
 
 

@@ -16,19 +16,20 @@ class Task(NamedTuple):
     tfds_name: str
     # (mean norm, greatest pseudo-count) in the authors' BERT-large scripts. They give none for QQP.
     clipping: tuple[float, float]
+    max_tokens: int = 128  # in those scripts
 
 
 TASKS = {
-    "SST-2": Task("sst2", (3, 1)),
+    "SST-2": Task("sst2", (3, 1), max_tokens=512),
     "MRPC": Task("mrpc", (3, 0.7)),
     "RTE": Task("rte", (6, 0.6)),
     "STS-B": Task("stsb", (10, 1)),
-    "QNLI": Task("qnli", (7, 1)),
+    "QNLI": Task("qnli", (7, 1), max_tokens=512),
     "QQP": Task("qqp", (3, 0.7)),
 }
 
 Source = Annotated[str, typer.Argument(help="A folder of TASK/train.tsv and TASK/dev.tsv; or tfds.")]
-Tasks = Annotated[list[str] | None, typer.Option("--task", help=f"{', '.join(TASKS)}; or all.")]
+Tasks = Annotated[list[str] | None, typer.Option("--task", help=f"{', '.join(TASKS)}.")]
 Limit = Annotated[int | None, typer.Option("--rows", min=2, help="At most this many training rows.")]
 ScoredLimit = Annotated[int | None, typer.Option("--scored", min=2, help="At most this many scored rows.")]
 HeldOut = Annotated[

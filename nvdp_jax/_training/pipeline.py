@@ -117,7 +117,7 @@ class Trainer:
         assert task
         if not self.options.frozen:
             probe = LinearProbe(task.outputs, task.loss)
-            encoder = self._tune(usable.only(training), probe, _FINE_TUNING_EPOCHS).encoder
+            encoder = self.tune(usable.only(training), probe, _FINE_TUNING_EPOCHS).encoder
             epochs = None  # those given were for fine-tuning
         states = input_columns.states(encoder, usable.items, self.layers)
         if isinstance(encoder, GivenVectors):
@@ -177,14 +177,17 @@ class Trainer:
         choice = _CHOSEN_WITHOUT_DATA if self.options.noise.left_to_us else None
         return self._model(self.encoder, sender, receiver, choice)
 
-    def published(self, usable: Examples, paper: PublishedOptions) -> Model:
+    def published(
+        self, usable: Examples, paper: PublishedOptions, objective: type[PaperObjective] = PaperObjective
+    ) -> Model:
+        """A published model. The benchmarks pass another `objective` to try the authors' starts."""
         task, encoder = usable.task, self.encoder
         assert task
         assert isinstance(encoder, Encoder)
         network = paper_networks.network(
             paper, outputs=task.outputs, width=encoder.width, heads=encoder.heads
         )
-        tuned = self._tune(usable, PaperObjective(network, task.loss), _PAPERS_EPOCHS)
+        tuned = self.tune(usable, objective(network, task.loss), _PAPERS_EPOCHS)
         sender = PaperSender(
             network=network,
             variables={"params": tuned.params},
@@ -195,7 +198,7 @@ class Trainer:
         receiver = _receiver(sender, task, {"params": tuned.params["receiver"]})
         return self._model(tuned.encoder, sender, receiver)
 
-    def _tune(self, usable: Examples, objective: Objective, default_epochs: int) -> fine_tuning.Tuned:
+    def tune(self, usable: Examples, objective: Objective, default_epochs: int) -> fine_tuning.Tuned:
         optimiser, frozen = self.options.optimiser, self.options.frozen
         assert usable.task
         assert isinstance(self.encoder, Encoder)

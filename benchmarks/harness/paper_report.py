@@ -1,0 +1,108 @@
+"""The table and the plot of the papers' comparison. Runs that differ only in their seed share a row."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from harness import nvdp_runs, tables
+from harness.paper_runs import DEV, HELD_OUT, PLAIN, Result, Run
+
+Groups = Mapping[Run, Sequence[Mapping[str, Result]]]  # a run with seed 0 -> the results of each seed
+
+_MARKERS = {"unclipped": "o", "clipped": "s", "mean-rule": "^", "std-rule": "v", "alpha-rule": "D"}
+
+
+def by_setting(results: Mapping[Run, Mapping[str, Result]]) -> Groups:
+    groups: dict[Run, list[Mapping[str, Result]]] = {}
+    for run, found in results.items():
+        groups.setdefault(run._replace(seed=0), []).append(found)
+    return groups
+
+
+def show(title: str, groups: Groups) -> None:
+    rows = {f"{_series(run)}, {run.task}, {run.variant}": _cells(seeds) for run, seeds in groups.items()}
+    tables.show(title, rows)
+
+
+def _series(run: Run) -> str:
+    """The encoder, and those settings that are not the usual ones."""
+    start = [] if run.start == "ours" else [f"{run.start} start"]
+    weight = [] if run.kl_weight is None else [f"KL {run.kl_weight:g}"]
+    return ", ".join([Path(run.encoder).name, *start, *weight])
+
+
+def _scores(results: Sequence[Result]) -> list[float]:
+    return [nvdp_runs.percent(result).mean for result in results]
+
+
+def _cells(seeds: Sequence[Mapping[str, Result]]) -> dict[str, tables.Cell | str]:
+    dev = [seed[DEV] for seed in seeds]
+    cells: dict[str, tables.Cell | str] = {"seeds": str(len(seeds))}
+    if HELD_OUT in seeds[0]:
+        cells["held-out score"] = _scores([seed[HELD_OUT] for seed in seeds])
+    cells |= {
+        "score": _scores(dev),
+        "best seed": [max(_scores(dev))],
+        "non-finite steps": str(sum(result["non_finite_steps"] for result in dev)),
+        "CPU minutes a run": f"{statistics.mean(result['cpu_seconds'] for result in dev) / 60:.0f}",
+    }
+    if not dev[0]["empirical"]:
+        return cells
+    cells["from the release alone"] = [100 * result["receiver_score"] for result in dev]
+    all_pairs = [result["empirical"] for result in dev]
+    cells["papers' average"] = _figure(statistics.mean(found["papers_average"] for found in all_pairs))
+    cells |= _divergences(all_pairs, "")
+    if all_pairs[0]["equal_length"]:
+        cells |= _divergences([found["equal_length"] for found in all_pairs], "equal length: ")
+    return cells
+
+
+def _divergences(seeds: Sequence[Mapping[str, Any]], prefix: str) -> dict[str, tables.Cell | str]:
+    """The worst seed's divergence and epsilon, and the mean share of infinite pairs."""
+    return {
+        f"{prefix}worst divergence": _figure(max(found["max_divergence"] for found in seeds)),
+        f"{prefix}infinite pairs": f"{statistics.mean(found['infinite_pairs'] for found in seeds):.1%}",
+        f"{prefix}Bayesian epsilon": _figure(max(found["bayesian_epsilon"] for found in seeds)),
+    }
+
+
+def _figure(value: float) -> str:
+    """Three significant digits, with no exponent for a large value."""
+    return f"{float(f'{value:.3g}'):,.0f}" if 1000 <= value < math.inf else f"{value:.3g}"
+
+
+def draw(title: str, groups: Groups, plot: Path) -> None:
+    """A panel for each task, with a point for each run: its score against the papers' average."""
+    tasks = list(dict.fromkeys(run.task for run in groups))
+    figure = Figure(figsize=(3 + 3.2 * len(tasks), 4.2), dpi=80, layout="constrained")
+    panels = dict(zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True))
+    colours: dict[str, str] = {}
+    for run, seeds in groups.items():
+        colour = colours.setdefault(_series(run), f"C{len(colours)}")
+        _draw_setting(panels[run.task], run, [seed[DEV] for seed in seeds], colour)
+    legend = {}
+    for task, axes in panels.items():
+        axes.set(title=task, xscale="log", xlabel="divergence, as the papers average it")
+        handles, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
+    figure.suptitle(title)
+    figure.supylabel("accuracy or Pearson, %", fontsize="medium")
+    figure.legend(legend.values(), legend, loc="outside right center", fontsize="small")
+    plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(plot)
+
+
+def _draw_setting(axes: Axes, run: Run, results: Sequence[Result], colour: str) -> None:
+    label, scores = f"{_series(run)}, {run.variant}", _scores(results)
+    if not results[0]["empirical"]:  # a model without noise has no divergence, and is a level to compare with
+        style = "--" if run.variant == PLAIN else ":"
+        axes.axhline(statistics.mean(scores), color=colour, linestyle=style, label=label)
+        return
+    averages = [result["empirical"]["papers_average"] for result in results]
+    fill = "none" if run.variant == "unclipped" else colour
+    axes.plot(averages, scores, _MARKERS.get(run.variant, "*"), color=colour, mfc=fill, label=label)

@@ -21,6 +21,8 @@ app = cli.new_app(__doc__)
 
 VARIANTS = [*paper_runs.variants("MRPC")]
 COMPARED = (PLAIN, "unclipped", "clipped")
+# Fine-tuning rates for these short runs, chosen on held-out rows. Other encoders take the rate of `train`.
+RATES = {nvdp_runs.MINILM: 1.5e-4}
 
 
 class Grid(NamedTuple):
@@ -34,7 +36,7 @@ class Grid(NamedTuple):
     epochs: int
 
 
-SMALL = Grid((nvdp_runs.MINILM,), ("MRPC", "STS-B", "RTE"), ("ours",), (None,), seeds=2, epochs=3)
+SMALL = Grid((nvdp_runs.MINILM,), ("MRPC", "STS-B", "RTE"), ("ours",), (None,), seeds=2, epochs=2)
 PAPERS = Grid(
     ("google-bert/bert-base-uncased", "google-bert/bert-large-uncased", "FacebookAI/roberta-base"),
     ("MRPC", "STS-B", "RTE", "QNLI", "SST-2"),
@@ -50,8 +52,9 @@ def runs_of(grid: Grid, variants: Sequence[str], *, learning_rate: float | None,
     combinations = itertools.product(
         range(grid.seeds), grid.encoders, grid.tasks, grid.starts, grid.kl_weights, variants
     )
+    rates = {name: learning_rate or (None if freeze else RATES.get(name)) for name in grid.encoders}
     runs = (
-        Run(encoder, task, variant, grid.epochs, seed, start, kl_weight, learning_rate, freeze)
+        Run(encoder, task, variant, grid.epochs, seed, start, kl_weight, rates[encoder], freeze)
         for seed, encoder, task, start, kl_weight, variant in combinations
     )
     return list(dict.fromkeys(run.without_idle_settings() for run in runs))
@@ -70,9 +73,9 @@ def main(
         list[str] | None, typer.Option(help=f"The NVIB layer's: {', '.join(paper_starts.STARTS)}.")
     ] = None,
     kl_weight: Annotated[list[float] | None, typer.Option(min=0, help="By default that of train.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help="By default that of train.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="By default it suits the encoder.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many; by default 2.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="By default 3. More may stop early.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="By default 2. Over 3 may stop early.")] = None,
     freeze: Annotated[bool, typer.Option("--freeze", help="Leave the encoder as it is.")] = False,
     draws: Annotated[int, typer.Option(min=1)] = 5,
     limit: glue.Limit = None,

@@ -29,7 +29,9 @@ TASKS = {
 }
 
 Source = Annotated[str, typer.Argument(help="A folder of TASK/train.tsv and TASK/dev.tsv; or tfds.")]
-Tasks = Annotated[list[str] | None, typer.Option("--task", help=f"{', '.join(TASKS)}.")]
+Tasks = Annotated[
+    list[str] | None, typer.Option("--task", help=f"{', '.join(TASKS)}. Repeat it for several.")
+]
 Limit = Annotated[int | None, typer.Option("--rows", min=2, help="At most this many training rows.")]
 ScoredLimit = Annotated[int | None, typer.Option("--scored", min=2, help="At most this many scored rows.")]
 HeldOut = Annotated[

@@ -14,6 +14,7 @@ from harness.paper_runs import DEV, HELD_OUT, PLAIN, Result, Run
 
 Groups = Mapping[Run, Sequence[Mapping[str, Result]]]  # a run with seed 0 -> the results of each seed
 
+_MARGIN = 3  # points of score around a panel's runs, so that a difference within the noise looks small
 _MARKERS = {"unclipped": "o", "clipped": "s", "mean-rule": "^", "std-rule": "v", "alpha-rule": "D"}
 
 
@@ -80,7 +81,7 @@ def draw(title: str, groups: Groups, plot: Path) -> None:
     """A panel for each task, with a point for each run: its score against the papers' average."""
     tasks = list(dict.fromkeys(run.task for run in groups))
     figure = Figure(figsize=(3 + 3.2 * len(tasks), 4.2), dpi=80, layout="constrained")
-    panels = dict(zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True))
+    panels = dict(zip(tasks, figure.subplots(1, len(tasks), sharex=True, squeeze=False)[0], strict=True))
     colours: dict[str, str] = {}
     for run, seeds in groups.items():
         colour = colours.setdefault(_series(run), f"C{len(colours)}")
@@ -88,6 +89,9 @@ def draw(title: str, groups: Groups, plot: Path) -> None:
     legend = {}
     for task, axes in panels.items():
         axes.set(title=task, xscale="log", xlabel="divergence, as the papers average it")
+        axes.tick_params(which="minor", labelbottom=False)
+        low, high = axes.get_ylim()
+        axes.set_ylim(low - _MARGIN, high + _MARGIN)
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
     figure.suptitle(title)

@@ -26,7 +26,7 @@ class IdentityStart(PaperObjective):
 
 @dataclasses.dataclass(frozen=True)
 class RandomStart(PaperObjective):
-    """What loading an encoder appears to overwrite that with: small random weights, and biases of 0."""
+    """What `from_pretrained` overwrites that with: small random weights, and biases of 0."""
 
     def init(self, key: jax.Array, states: jax.Array, mask: jax.Array) -> Any:
         params = super().init(key, states, mask)

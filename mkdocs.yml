@@ -50,6 +50,7 @@ nav:
       - Rare classes: benchmarks/rare-classes.md
       - Services and restarts: benchmarks/live.md
       - Releases: benchmarks/nvdp.md
+      - The NVDP papers' claims: benchmarks/nvdp-paper.md
       - Speed: benchmarks/performance.md
       - Other libraries: benchmarks/comparison.md
   - Development:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -86,7 +87,7 @@ def draw(title: str, groups: Groups, plot: Path) -> None:
     for run, seeds in groups.items():
         colour = colours.setdefault(_series(run), f"C{len(colours)}")
         _draw_setting(panels[run.task], run, [seed[DEV] for seed in seeds], colour)
-    legend = {}
+    legend: dict[str, Artist] = {}
     for task, axes in panels.items():
         axes.set(title=task, xscale="log", xlabel="divergence, as the papers average it")
         axes.tick_params(which="minor", labelbottom=False)
@@ -96,7 +97,7 @@ def draw(title: str, groups: Groups, plot: Path) -> None:
         legend |= dict(zip(labels, handles, strict=True))
     figure.suptitle(title)
     figure.supylabel("accuracy or Pearson, %", fontsize="medium")
-    figure.legend(legend.values(), legend, loc="outside right center", fontsize="small")
+    figure.legend(legend.values(), legend.keys(), loc="outside right center", fontsize="small")
     plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(plot)
 

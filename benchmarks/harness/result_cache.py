@@ -24,6 +24,7 @@ def holds(out: Path, key: object) -> bool:
 def remembered(out: Path, key: object, run: Callable[[], Any]) -> Any:
     """What `run` returns, as JSON. It is called only if `out` has no result under `key`."""
     if not (path := _path(out, key)).exists():
+        files.require_new(path)
         result = run()
         with files.staged(path) as draft:
             draft.write_text(json.dumps({"run": repr(key), "result": result}))

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from _dp_io import cli
+from _dp_io import checks, cli
 from nvdp_jax.encoders import _load
 
 from harness import choices, nvdp_runs, paper_report, paper_runs, paper_starts
@@ -52,9 +52,11 @@ def runs_of(grid: Grid, variants: Sequence[str], *, learning_rate: float | None,
     combinations = itertools.product(
         range(grid.seeds), grid.encoders, grid.tasks, grid.starts, grid.kl_weights, variants
     )
-    rates = {name: learning_rate or (None if freeze else RATES.get(name)) for name in grid.encoders}
+    rates = {} if freeze else RATES
+    if learning_rate is not None:
+        rates = dict.fromkeys(grid.encoders, checks.positive("the learning rate", learning_rate))
     runs = (
-        Run(encoder, task, variant, grid.epochs, seed, start, kl_weight, rates[encoder], freeze)
+        Run(encoder, task, variant, grid.epochs, seed, start, kl_weight, rates.get(encoder), freeze)
         for seed, encoder, task, start, kl_weight, variant in combinations
     )
     return list(dict.fromkeys(run.without_idle_settings() for run in runs))

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -76,6 +77,7 @@ def test_the_plain_model_learns_and_scores_the_held_out_rows_too(trial):
         ("--encoder bert --task RTE --task MRPC", "MRPC"),
         ("--encoder bert --encoder ./absent --task RTE", "absent"),
         ("--encoder bert --task RTE --start theirs", "theirs"),
+        ("--encoder bert --task RTE --learning-rate 0", "the learning rate"),
         ("--encoder bert --task RTE --finished", "none of these runs has finished"),
     ],
 )
@@ -84,6 +86,33 @@ def test_a_mistake_is_refused_before_any_training(trial, options, cause):
     assert outcome.status == 2
     assert cause in outcome.err
     assert "Run " not in outcome.err
+
+
+def test_a_result_that_could_not_be_kept_is_not_computed(benchmark):
+    Path("a file").touch()
+    with pytest.raises(OSError, match="a file"):
+        benchmark("harness.result_cache").remembered(Path("a file"), "key", lambda: pytest.fail("it ran"))
+
+
+def test_the_table_gives_the_spread_of_the_seeds(benchmark, capsys):
+    def seed(score, average, worst, infinite):
+        exact = {"max_divergence": worst, "infinite_pairs": infinite, "bayesian_epsilon": 9286.6}
+        result = {"metric": "accuracy", "metrics": {"accuracy": score}, "metrics_std": {}}
+        result |= {"receiver_score": score, "non_finite_steps": 0, "cpu_seconds": 1}
+        return {"dev": result | {"empirical": exact | {"papers_average": average, "equal_length": exact}}}
+
+    report, run = benchmark("harness.paper_report"), benchmark("harness.paper_runs").Run
+    results = {
+        run("bert", "RTE", "clipped", epochs=1, seed=0): seed(0.80, 48.54, 34951, 0.0),
+        run("bert", "RTE", "clipped", epochs=1, seed=1): seed(0.84, 18.3, math.inf, 1.0),
+    }
+    report.show("Title", report.by_setting(results))
+    row = table(SimpleNamespace(status=0, out=capsys.readouterr().out))["bert, RTE, clipped"]
+    assert (row["score"], row["best seed"]) == ("82.0 ± 2.8", "84.0")
+    assert row["papers' average"] == "18.3 to 48.5"
+    assert row["equal length: worst divergence"] == "35,000 to inf"
+    assert row["equal length: infinite pairs, %"] == "0 to 100"
+    assert row["equal length: Bayesian epsilon"] == "9,290"
 
 
 def test_the_authors_starts(benchmark):
